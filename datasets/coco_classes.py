@@ -1,0 +1,111 @@
+"""COCO's 80 classes, as M-OWOD and S-OWOD introduce and group them."""
+
+from util.structures import ClassSplit
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(","))
+
+
+_ALIASES = (
+    ("airplane", "aeroplane"),
+    ("dining table", "diningtable"),
+    ("motorcycle", "motorbike"),
+    ("potted plant", "pottedplant"),
+    ("couch", "sofa"),
+    ("tv", "tvmonitor"),
+)
+_ANIMALS = "bird, cat, dog, horse, sheep, cow, elephant, bear, zebra, giraffe"
+_OUTDOOR = "traffic light, fire hydrant, stop sign, parking meter, bench"
+_ACCESSORIES = "backpack, umbrella, handbag, tie, suitcase"
+_APPLIANCES = "microwave, oven, toaster, sink, refrigerator"
+_SPORTS = (
+    "frisbee, skis, snowboard, sports ball, kite, baseball bat, baseball glove, skateboard, "
+    "surfboard, tennis racket"
+)
+_FOOD = "banana, apple, sandwich, orange, broccoli, carrot, hot dog, pizza, donut, cake"
+_DEVICES = "laptop, mouse, remote, keyboard, cell phone"
+_INDOOR = "book, clock, vase, scissors, teddy bear, hair drier, toothbrush"
+_TABLEWARE = "wine glass, cup, fork, knife, spoon, bowl"
+
+_TASKS = {
+    "mowod": (
+        "aeroplane, bicycle, bird, boat, bottle, bus, car, cat, chair, cow, diningtable, dog, "
+        "horse, motorbike, person, pottedplant, sheep, sofa, train, tvmonitor",
+        f"elephant, bear, zebra, giraffe, truck, {_OUTDOOR}, {_ACCESSORIES}, {_APPLIANCES}",
+        f"{_SPORTS}, {_FOOD}",
+        f"bed, toilet, {_DEVICES}, {_INDOOR}, {_TABLEWARE}",
+    ),
+    "sowod": (
+        "aeroplane, bicycle, bird, boat, bus, car, cat, cow, dog, horse, motorbike, sheep, train, "
+        "elephant, bear, zebra, giraffe, truck, person",
+        f"{_OUTDOOR}, chair, diningtable, pottedplant, {_ACCESSORIES}, {_APPLIANCES}, bed, "
+        "toilet, sofa",
+        f"{_SPORTS}, {_FOOD}",
+        f"{_DEVICES}, tvmonitor, {_INDOOR}, {_TABLEWARE}, bottle",
+    ),
+}
+_SUPERCATEGORIES = {  # COCO's own: the paper's grouping D
+    "animal": _ANIMALS,
+    "vehicle": "bicycle, car, motorbike, aeroplane, bus, train, truck, boat",
+    "person": "person",
+    "furniture": "chair, sofa, pottedplant, bed, diningtable, toilet",
+    "electronic": f"tvmonitor, {_DEVICES}",
+    "kitchen": f"bottle, {_TABLEWARE}",
+    "accessory": _ACCESSORIES,
+    "appliance": _APPLIANCES,
+    "outdoor": _OUTDOOR,
+    "sports": _SPORTS,
+    "food": _FOOD,
+    "indoor": _INDOOR,
+}
+# The paper names the groups of B and C but not their members: these are our reading of the names.
+_GROUPINGS = {
+    ("mowod", "B"): {
+        "pets": "cat, dog",
+        "wild animals": "bird, cow, horse, sheep",
+        "land vehicles": "bicycle, bus, car, motorbike, train",
+        "air/water vehicles": "aeroplane, boat",
+        "seating furniture": "chair, sofa",
+        "household items": "bottle, diningtable, pottedplant, tvmonitor",
+    },
+    ("mowod", "C"): {
+        "pets": "cat, dog",
+        "farm animals": "cow, horse, sheep",
+        "wild animals": "bird",
+        "two-wheel bikes": "bicycle, motorbike",
+        "four-wheel land vehicles": "bus, car, train",
+        "air/water vehicles": "aeroplane, boat",
+        "seating furniture": "chair, sofa",
+        "electronics": "tvmonitor",
+        "household items": "bottle, diningtable, pottedplant",
+    },
+    ("sowod", "B"): {
+        "domestic animals": "cat, cow, dog, horse, sheep",
+        "wild animals": "bear, bird, elephant, giraffe, zebra",
+        "land vehicles": "bicycle, bus, car, motorbike, train, truck",
+        "air/water vehicles": "aeroplane, boat",
+    },
+    ("sowod", "C"): {
+        "large animals": "bear, cow, elephant, giraffe, horse, zebra",
+        "medium animals": "dog, sheep",
+        "small animals": "bird, cat",
+        "two-wheel bikes": "bicycle, motorbike",
+        "four-wheel land vehicles": "bus, car, train, truck",
+        "air vehicles": "aeroplane",
+        "water vehicles": "boat",
+    },
+}
+
+
+def coco_classes(benchmark: str, grouping: str = "D") -> ClassSplit:
+    tasks = [_names(task) for task in _TASKS[benchmark]]
+    names = tuple(name for task in tasks for name in task)
+    groups = [*_SUPERCATEGORIES.items(), *_GROUPINGS.get((benchmark, grouping), {}).items()]
+    group_of = {name: group for group, members in groups for name in _names(members)}
+    if grouping == "A":
+        living = _names(f"{_ANIMALS}, person")
+        group_of = {name: "living beings" if name in living else "objects" for name in names}
+    return ClassSplit(
+        names, tuple(map(group_of.__getitem__, names)), tuple(map(len, tasks)), _ALIASES
+    )

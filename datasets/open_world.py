@@ -1,0 +1,247 @@
+"""The open-world benchmarks: M-OWOD and S-OWOD, read in place from VOC and COCO, and `scenes`."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
+
+import numpy as np
+
+from datasets.coco import read_coco
+from datasets.coco_classes import coco_classes
+from datasets.download import download, official_list
+from datasets.scenes import CLASSES, read_scenes
+from datasets.voc import read_ids, read_voc
+from util.config import require_positive
+from util.errors import UserError
+from util.files import digest
+from util.process import say
+from util.structures import ClassSplit, Sample
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    benchmark: Annotated[
+        Literal["mowod", "sowod", "scenes"] | None,
+        "default: mowod if there is data or --download is given, else scenes",
+    ] = None
+    data: Annotated[str, "holds VOCdevkit/ and coco/, as the downloads unpack", "DIR"] = "data"
+    subset: Annotated[bool, "use the images and sources that are present"] = False
+    max_images: Annotated[int | None, "use a fixed sample of each list, for quick trials"] = None
+    grouping: Annotated[
+        Literal["A", "B", "C", "D"], "of classes into superclasses; A to C are for task 1 alone"
+    ] = "D"
+
+    def __post_init__(self) -> None:
+        require_positive(self, "max_images")
+
+
+class Published(NamedTuple):
+    name: str
+    count: int
+    digest: str
+
+
+TRAIN_LISTS = {
+    "mowod": (
+        Published("TOWOD/owod_t1_train.txt", 16551, "2e0f30546c8848b7"),
+        Published("TOWOD/owod_t2_train.txt", 45520, "c119e5c882099de0"),
+        Published("TOWOD/owod_t3_train.txt", 39402, "293cc41d5e3460ac"),
+        Published("TOWOD/owod_t4_train.txt", 40260, "f6f876bcd527b7f6"),
+    ),
+    "sowod": (
+        Published("OWDETR/owdetr_t1_train.txt", 89490, "6273a555668895fb"),
+        Published("OWDETR/owdetr_t2_train.txt", 55870, "d765885c416a4691"),
+        Published("OWDETR/owdetr_t3_train.txt", 39402, "293cc41d5e3460ac"),
+        Published("OWDETR/owdetr_t4_train.txt", 38903, "01bca7d62b0b7d88"),
+    ),
+}
+TEST_LISTS = {
+    ("mowod", False): Published("TOWOD/owod_all_task_test_nodup.txt", 9119, "3ad48d8be0ad4fa7"),
+    ("mowod", True): Published("TOWOD/owod_all_task_test.txt", 10246, "3ad48d8be0ad4fa7"),
+    ("sowod", False): Published("OWDETR/owdetr_test.txt", 4952, "2c1b0b95805fe965"),
+}
+REPLAY_LISTS = {  # each task's file, and their digests
+    "mowod": (
+        "TOWOD/o1o_exemplars/learned_owod_t{}_ft.txt",
+        ("52b87ff2c9c54e4b", "3a893c0768619331", "e20e87b8e2bf61c6", "1f5b65682c46e969"),
+    ),
+    "sowod": (
+        "OWDETR/o1o_exemplars/learned_owdetr_t{}_ft.txt",
+        ("f3c652f0b190b426", "7f81a3fb6c066d17", "a46d031154dc20c3", "f355b12d3d153de8"),
+    ),
+}
+
+
+def default_benchmark(data: str | None, downloading: bool) -> str:
+    """`data` is None unless it was typed."""
+    root = Path(DataConfig.data)
+    found = (root / "VOCdevkit").is_dir() or (root / "coco").is_dir()
+    return "mowod" if data is not None or downloading or found else "scenes"
+
+
+def require_data_folder(root: Path) -> None:
+    if not root.is_dir():
+        raise UserError(f"the data folder {root} does not exist; correct --data, or add --download")
+
+
+def classes_of(config: DataConfig) -> ClassSplit:
+    if config.benchmark in TRAIN_LISTS:
+        return coco_classes(config.benchmark, config.grouping)
+    if config.grouping != "D":
+        raise UserError("scenes has one grouping; drop --grouping, or choose mowod or sowod")
+    return CLASSES
+
+
+def list_digest(samples: list[Sample]) -> str:
+    return digest(sorted({sample.id for sample in samples}))
+
+
+class Benchmark:
+    """Its lists hold every object of every task; `Sample.only` drops what a stage may not see."""
+
+    def __init__(self, config: DataConfig, downloading: bool = False) -> None:
+        self.config, self.downloading, self.root = config, downloading, Path(config.data)
+        self.name, self.classes = str(config.benchmark), classes_of(config)
+        self._parts: dict[str, list[Sample]] = {}
+        if self.name != "scenes" and not downloading:
+            require_data_folder(self.root)
+
+    def train(self, task: int) -> list[Sample]:
+        """In order of id: the order of COCO's file depends on later tasks' annotations."""
+        if self.name == "scenes":
+            samples = self._showing(read_scenes("train", self._scene_count), task)
+        else:
+            if self.name == "mowod" and task == 1:
+                pool = samples = self._voc(2007, "trainval") + self._voc(2012, "trainval")
+            else:
+                pool = self._coco("train2017")
+                samples = self._showing(pool, task)
+            samples = self._checked(samples, pool, TRAIN_LISTS[self.name][task - 1])
+        return self._capped(
+            sorted(samples, key=lambda sample: sample.id), f"task {task}'s training"
+        )
+
+    def test(self, split: str = "test", repeats: bool = False) -> list[Sample]:
+        """`repeats` gives M-OWOD's older list, which has an image once for each task that it shows."""
+        if repeats and self.name != "mowod":
+            raise UserError("only mowod has a test list with repeats; drop --test-list")
+        if self.name == "scenes":
+            return self._capped(read_scenes(split, self.config.max_images), split)
+        if split != "test":
+            raise UserError(f"{self.name} has no {split} split; drop --eval-on")
+        pool = samples = self._coco("val2017")
+        if self.name == "mowod":
+            voc = self._voc(2007, "test")
+            samples = voc + [sample for task in (2, 3, 4) for sample in self._showing(pool, task)]
+            pool = voc + pool
+        if not repeats:
+            samples = list({sample.id: sample for sample in samples}.values())
+        return self._capped(self._checked(samples, pool, TEST_LISTS[self.name, repeats]), "test")
+
+    def test_list_name(self, split: str, repeats: bool) -> str:
+        if self.name == "scenes" or split != "test":
+            return split
+        return Path(TEST_LISTS[self.name, repeats].name).stem
+
+    def earlier_images(self, ids: list[str], task: int) -> list[Sample]:
+        """Find replay images among the training images of tasks 1 to `task`."""
+        pool = {sample.id: sample for t in range(1, task + 1) for sample in self.train(t)}
+        missing = [image_id for image_id in ids if image_id not in pool]
+        if missing and not self.is_partial:
+            raise UserError(
+                f"the replay image {missing[0]} is not among {self.name}'s training images; use "
+                "the data of the earlier tasks, or pass --subset"
+            )
+        return [pool[image_id] for image_id in ids if image_id in pool]
+
+    def authors_exemplars(self, task: int) -> list[str]:
+        if self.name not in REPLAY_LISTS:
+            raise UserError(
+                f"the authors have no replay lists for {self.name}; drop --replay-lists"
+            )
+        name, digests = REPLAY_LISTS[self.name]
+        return official_list(name.format(task), digests[task - 1])
+
+    @property
+    def is_partial(self) -> bool:
+        return self.config.subset or self.config.max_images is not None
+
+    @property
+    def _scene_count(self) -> int | None:
+        return self.config.max_images and 4 * self.config.max_images  # enough for every task
+
+    def _showing(self, samples: list[Sample], task: int) -> list[Sample]:
+        introduced = set(self.classes.introduced(task))
+        return [sample for sample in samples if not introduced.isdisjoint(sample.labels.tolist())]
+
+    def _capped(self, samples: list[Sample], what: str) -> list[Sample]:
+        if not samples:
+            raise UserError(
+                f"{self.root} holds none of {self.name}'s {what} images; --data must hold "
+                "VOCdevkit/ and coco/ as the downloads unpack"
+            )
+        if self.config.max_images is None:
+            return samples
+        chosen = set(
+            sorted({s.id for s in samples}, key=lambda i: digest([i]))[: self.config.max_images]
+        )
+        return [sample for sample in samples if sample.id in chosen]
+
+    def _has(self, *needed: str) -> bool:
+        for path in needed:
+            if self.downloading:
+                download(self.root, path)
+            if not (self.root / path).exists() and not self.config.subset:
+                raise UserError(
+                    f"{self.root / path} does not exist; pass --download to fetch it, or --subset "
+                    "to go on without it"
+                )
+        return all((self.root / path).exists() for path in needed)
+
+    def _voc(self, year: int, split: str) -> list[Sample]:
+        listed = f"VOCdevkit/VOC{year}/ImageSets/Main/{split}.txt"
+        if listed not in self._parts:
+            folder = self.root / f"VOCdevkit/VOC{year}"
+            files = [
+                (folder / "Annotations" / f"{stem}.xml", folder / "JPEGImages" / f"{stem}.jpg")
+                for stem in (read_ids(self.root / listed) if self._has(listed) else [])
+            ]
+            self._parts[listed] = [
+                read_voc(annotation, image, self.classes, "voc")
+                for annotation, image in files
+                if not self.config.subset or (annotation.exists() and image.exists())
+            ]
+        return self._parts[listed]
+
+    def _coco(self, split: str) -> list[Sample]:
+        if split not in self._parts:
+            annotations, folder = f"coco/annotations/instances_{split}.json", f"coco/{split}"
+            samples = []
+            if self._has(annotations, folder):
+                samples = read_coco(self.root / annotations, self.root / folder, self.classes)
+            self._parts[split] = [
+                # The benchmarks convert COCO to VOC's whole pixels, which grows a box by about one.
+                replace(sample, boxes=np.trunc(sample.boxes + 1) - (1, 1, 0, 0))
+                for sample in samples
+                if not self.config.subset or sample.path.exists()
+            ]
+        return self._parts[split]
+
+    def _checked(
+        self, samples: list[Sample], pool: list[Sample], published: Published
+    ) -> list[Sample]:
+        """The derived list if it is the published one, else the published one."""
+        found = len(samples), list_digest(samples)
+        if self.config.subset or found == (published.count, published.digest):
+            return samples
+        ids = []
+        if len(samples) > published.count // 2:
+            say(f"the derived list differs from {published.name}; using the official one")
+            ids = official_list(published.name, published.digest)
+        by_id = {sample.id: sample for sample in pool}
+        if not ids or set(ids) - by_id.keys():
+            raise UserError(
+                f"{self.root} gives {len(samples):,} images for {Path(published.name).stem}, not "
+                f"the {published.count:,} published ones; complete the download, or pass --subset"
+            )
+        return [by_id[image_id] for image_id in ids]

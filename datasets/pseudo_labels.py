@@ -1,0 +1,116 @@
+"""Proposals: reading and writing them in the authors' format, and choosing pseudo-labels."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+
+from util.boxes import corner_and_size, corners, read_boxes, suppress
+from util.config import require_at_least_zero, require_fraction
+from util.errors import UserError, describe
+from util.files import atomic_write, read_json
+from util.structures import Array, ImageIndex, Sample
+
+DEPTH_MODEL = "depth-anything/Depth-Anything-V2-Small-hf"
+MAX_TARGETS = 64
+
+
+@dataclass(frozen=True)
+class PseudoLabelConfig:
+    cue: Annotated[
+        Literal["normals", "depth", "rgb", "none"],
+        "what the proposal network looks at; none trains without pseudo-labels",
+    ] = "normals"
+    geometry: Annotated[
+        str | None,
+        f"where maps come from: a transformers depth model (default: {DEPTH_MODEL}, or on scenes "
+        "their true maps), a folder of maps, or omnidata (the paper's; non-commercial, and it "
+        "runs its authors' code)",
+    ] = None
+    pseudo_labels: Annotated[
+        str | None,
+        "use these boxes instead of training a proposal network; {task} stands for the task",
+        "FILE",
+    ] = None
+    pseudo_count: Annotated[int, "the most pseudo-labels in an image"] = 20
+    pseudo_score: Annotated[float, "the lowest score of a pseudo-label"] = 0.5
+    pseudo_iou: Annotated[float, "its largest overlap with a true box or a better one"] = 0.5
+    suppress_true_boxes: Annotated[
+        bool, "let overlapping true boxes remove each other too, as the release does"
+    ] = False
+
+    def __post_init__(self) -> None:
+        require_at_least_zero(self, "pseudo_count")
+        require_fraction(self, "pseudo_score pseudo_iou")
+
+
+class Proposals(NamedTuple):
+    boxes: Array  # (N, 4)
+    scores: Array  # (N,)
+
+
+NO_PROPOSALS = Proposals(np.zeros((0, 4)), np.zeros(0))
+
+
+def with_pseudo_labels(
+    sample: Sample, proposals: Proposals, unknown: int, config: PseudoLabelConfig
+) -> Sample:
+    """The sample's true boxes, then the best proposals that overlap nothing before them."""
+    order = np.argsort(-proposals.scores, kind="stable")
+    candidates = proposals.boxes[order[proposals.scores[order] >= config.pseudo_score]]
+    candidates = candidates[(candidates[:, 2:] > candidates[:, :2]).all(1)]
+    true_count = len(sample.labels)
+    joined = replace(
+        sample,
+        boxes=np.concatenate([sample.boxes, candidates]),
+        labels=np.concatenate([sample.labels, np.full(len(candidates), unknown)]),
+        difficult=np.concatenate([sample.difficult, np.zeros(len(candidates), bool)]),
+    )
+    protected = 0 if config.suppress_true_boxes else true_count
+    limit = max(protected, min(true_count + config.pseudo_count, MAX_TARGETS))
+    return joined.select(
+        np.flatnonzero(suppress(joined.boxes, config.pseudo_iou, protected))[:limit]
+    )
+
+
+def read_proposals(path: Path, samples: list[Sample]) -> dict[str, Proposals]:
+    """Those of the file's boxes that lie in these samples."""
+    index = ImageIndex(samples, path)
+    rows_of: dict[str | None, list[int]] = {}
+    try:
+        annotations = read_json(path)["annotations"]
+        for row, item in enumerate(annotations):
+            rows_of.setdefault(index.find(item["image_id"]), []).append(row)
+        boxes = corners(read_boxes([item["bbox"] for item in annotations]))
+        scores = np.array([float(item["score"]) for item in annotations])
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{path} is not a pseudo-label file ({describe(error)}); it needs a list "
+            '"annotations" whose entries have image_id, bbox and score'
+        ) from error
+    return {
+        image_id: Proposals(boxes[rows], scores[rows])
+        for image_id, rows in rows_of.items()
+        if image_id is not None
+    }
+
+
+def write_proposals(
+    path: Path, proposals: Mapping[str, Proposals], min_score: float, info: dict[str, Any]
+) -> None:
+    """Written an entry at a time: a full benchmark has millions."""
+    with atomic_write(path) as file:
+        file.write(f'{{"info": {json.dumps(info)}, "annotations": ['.encode())
+        written = 0
+        for image_id, (boxes, scores) in proposals.items():
+            kept = scores >= min_score
+            rows = corner_and_size(boxes[kept].astype(np.float64)).round(2).tolist()
+            for box, score in zip(rows, scores[kept].tolist(), strict=True):
+                entry = {"id": written, "image_id": image_id, "category_id": 1}
+                entry |= {"bbox": box, "score": round(score, 6)}
+                file.write(f"{',' if written else ''}\n{json.dumps(entry)}".encode())
+                written += 1
+        file.write(b"\n]}\n")

@@ -1,0 +1,87 @@
+"""`scenes`, the built-in benchmark: rendered on first use, then read from the cache."""
+
+import multiprocessing
+import zlib
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from PIL import Image
+
+from datasets.render import SIDE, render
+from util.files import cache_folder, read_json, write_json
+from util.process import progress, usable_cores
+from util.structures import ClassSplit, Sample
+
+VERSION = 1  # of the pictures and their files: raise it with any change to either
+IMAGES = {"train": 4000, "val": 400, "test": 200}
+
+_TASKS = (
+    {"sphere": "round", "capsule": "round", "cube": "angular", "arch": "angular"}
+    | {"cone": "pointed", "diamond": "pointed"},
+    {"cylinder": "turned", "dumbbell": "turned", "steps": "angular", "dome": "round"},
+    {"mushroom": "turned", "hourglass": "turned", "wedge": "pointed"},
+    {"table": "open", "jack": "open", "ring": "open"},
+)
+CLASSES = ClassSplit(
+    names=tuple(name for task in _TASKS for name in task),
+    superclasses=tuple(group for task in _TASKS for group in task.values()),
+    task_sizes=tuple(map(len, _TASKS)),
+)
+# Half of all objects belong to task 1, whose classes are the common ones in COCO too.
+FREQUENCIES = {name: 1 / 6 if name in _TASKS[0] else 1 / 10 for name in CLASSES.names}
+
+
+def folder() -> Path:
+    """Holds `images/`, `normals/`, `depth/` and one list of objects for each split."""
+    return cache_folder() / f"scenes-v{VERSION}"
+
+
+def _write_scene(root: Path, split: str, index: int) -> dict[str, Any]:
+    scene = render(np.random.default_rng([zlib.crc32(split.encode()), index]), FREQUENCIES)
+    name = f"{split}_{index:05d}"
+    pictures = {
+        "images": scene.image,
+        "normals": np.rint(127.5 * (scene.normals + 1)).astype(np.uint8),
+        "depth": np.rint(100 * scene.depth).astype(np.uint16),
+    }
+    for kind, pixels in pictures.items():
+        level = int(kind != "images")  # their pixel noise would not compress anyway
+        Image.fromarray(pixels).save(root / kind / f"{name}.png", compress_level=level)
+    return {"id": name, "boxes": scene.boxes, "names": scene.names}
+
+
+def _render_split(split: str, count: int) -> list[dict[str, Any]]:
+    for kind in ("images", "normals", "depth"):
+        (folder() / kind).mkdir(exist_ok=True)
+    write = partial(_write_scene, folder(), split)
+    with ProcessPoolExecutor(min(usable_cores(), 8), multiprocessing.get_context("spawn")) as pool:
+        scenes = pool.map(write, range(count), chunksize=25)
+        return list(progress(scenes, f"rendering scenes ({split})", total=count))
+
+
+def read_scenes(split: str, count: int | None = None) -> list[Sample]:
+    """The split's first `count` images, with every object of all four tasks."""
+    count = min(count or IMAGES[split], IMAGES[split])
+    index = folder() / f"{split}.json"
+    folder().mkdir(parents=True, exist_ok=True)
+    with FileLock(folder() / f"{split}.lock"):
+        records = read_json(index) if index.exists() else []
+        if len(records) < count:
+            records = _render_split(split, count)
+            write_json(index, records)  # last, so that it vouches for the pictures
+    return [
+        Sample(
+            record["id"],
+            folder() / "images" / f"{record['id']}.png",
+            (SIDE, SIDE),
+            np.array(record["boxes"], np.float32).reshape(-1, 4),
+            np.array([CLASSES.label(name, index) for name in record["names"]], np.int64),
+            np.zeros(len(record["names"]), bool),
+            "scenes",
+        )
+        for record in records[:count]
+    ]

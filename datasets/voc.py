@@ -1,0 +1,64 @@
+"""PASCAL VOC's XML annotations and image lists."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+
+from util.errors import UserError, first_line
+from util.images import opened
+from util.structures import ClassSplit, Sample
+
+
+def read_ids(path: Path) -> list[str]:
+    """The distinct ids of a list file, in order."""
+    try:
+        return list(dict.fromkeys(path.read_text("utf-8-sig").split()))
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def _text(element: ElementTree.Element, tag: str) -> str:
+    text = (element.findtext(tag) or "").strip()
+    if not text:
+        raise ValueError(f"an object has no <{tag.rpartition('/')[2]}>")
+    return text
+
+
+def read_voc(annotation: Path, image: Path, classes: ClassSplit, source: str) -> Sample:
+    try:
+        root = ElementTree.parse(annotation).getroot()
+        if root.tag != "annotation":
+            raise ValueError(f"its root is <{root.tag}>, not <annotation>")
+        objects = root.findall("object")
+        names = [_text(item, "name") for item in objects]
+        edges = ("xmin", "ymin", "xmax", "ymax")
+        boxes = np.array([[float(_text(item, f"bndbox/{e}")) for e in edges] for item in objects])
+        if not np.isfinite(boxes).all():
+            raise ValueError("a box is not finite")
+        difficult = [int((item.findtext("difficult") or "").strip() or 0) for item in objects]
+        size = tuple(
+            int(float((root.findtext(f"size/{side}") or "").strip() or 0))
+            for side in ("width", "height")
+        )
+    except FileNotFoundError:
+        raise UserError(
+            f"{annotation} does not exist; restore it, or pass --subset to go on without it"
+        ) from None
+    except (ElementTree.ParseError, ValueError, LookupError, OverflowError) as error:
+        raise UserError(
+            f"{annotation} is not a VOC annotation ({first_line(error)}); mend or restore it"
+        ) from error
+    if min(size) <= 0:
+        with opened(image) as pixels:
+            size = pixels.size
+    corners = np.sort(boxes.reshape(-1, 2, 2), 1).reshape(-1, 4)
+    return Sample(
+        annotation.stem,
+        image,
+        (size[0], size[1]),
+        corners - (1, 1, 0, 0),  # VOC counts pixels from 1, and includes both ends
+        np.array([classes.label(name, annotation) for name in names], np.int64),
+        np.array(difficult, bool),
+        source,
+    )

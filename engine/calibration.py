@@ -1,0 +1,67 @@
+"""Fitting the thresholds that a checkpoint stores, on training images alone."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.config import Config
+from engine.devices import Hardware
+from engine.infer import infer, to_detections
+from evaluation.display import best_cut, worth_showing
+from evaluation.open_world import judge
+from models.config import Scoring
+from models.deformable_detr import DeformableDETR
+from models.o1o import O1O
+from util.batch import Batch
+from util.structures import Detections, Sample
+
+IMAGES = 1000
+MOST_UNKNOWNS = 5  # shown in an image, under objectness scoring
+MOST_UNRANKED_UNKNOWNS = 3  # under other scorings, which cannot tell an object from background
+
+
+def shown(
+    found: Detections, model: DeformableDETR, scoring: Scoring, min_score: float | None = None
+) -> Detections:
+    """What `predict.py` keeps. `min_score` replaces the fitted scores, and 0 keeps everything."""
+    if min_score == 0:
+        return found
+    if min_score is not None:
+        return worth_showing(found, min_score, min_score, len(found))
+    if scoring != "objectness":
+        return worth_showing(found, 0.5, 0, MOST_UNRANKED_UNKNOWNS)
+    known_score, unknown_score = model.shown_scores.tolist()
+    return worth_showing(found, known_score, unknown_score, MOST_UNKNOWNS)
+
+
+def calibrate(
+    model: DeformableDETR, samples: list[Sample], config: Config, hardware: Hardware
+) -> None:
+    """`samples` hold the known objects, and pseudo-labels to stand for the unknown ones."""
+    picks = np.random.default_rng(config.run.seed).permutation(len(samples))[:IMAGES]
+    samples, unknown = [samples[index] for index in sorted(picks)], model.classes.unknown
+
+    def measure(batch: Batch, group: Sequence[Sample]) -> list[tuple[Tensor, Detections]]:
+        outputs = model.last_layer(batch)
+        real = batch.targets._replace(valid=batch.targets.valid & (batch.targets.labels != unknown))
+        matched = (model.assign(outputs, batch._replace(targets=real)) >= 0).cpu()
+        scores = model.scores(outputs, "sum" if isinstance(model, O1O) else "paper")[..., -1].cpu()
+        found = to_detections(model.select(outputs, model.scorings[0]), group, model.classes)
+        return [(scores[index][matched[index]], own) for index, own in enumerate(found)]
+
+    model.eval()
+    scores, found = zip(
+        *infer(measure, samples, config.images, hardware, "thresholds"), strict=True
+    )
+    if isinstance(model, O1O) and len(unknown_scores := torch.cat(scores)):
+        model.fit_threshold(unknown_scores)
+    if not config.model.objectness:
+        return
+    # Known first: the unknowns that are left depend on which known objects are shown.
+    for index, labels in enumerate((np.arange(model.known), np.array([unknown]))):
+        known_score = float(model.shown_scores[0]) if index else 0.0
+        kept = [worth_showing(own, known_score, 0, index * MOST_UNKNOWNS) for own in found]
+        cut = best_cut(judge(samples, kept, model.known, unknown), labels)
+        model.shown_scores[index] = 0.5 if cut is None else cut

@@ -1,0 +1,47 @@
+"""What `main_open_world.py` was asked to do, and the checks that need no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from datasets.open_world import default_benchmark, require_data_folder
+from engine.config import Config
+from engine.presets import make_config
+from util.config import require, to_flat_dict
+
+
+@dataclass(frozen=True)
+class Command:
+    task: Annotated[
+        int | None,
+        "from 1; task N starts from task N-1 in the same --output. Default: 1, or the task after "
+        "--checkpoint's, or with --eval every trained task",
+    ] = None
+    eval: Annotated[bool, "evaluate only"] = False
+    checkpoint: Annotated[
+        str | None,
+        "start from or evaluate this: a checkpoint, a task's folder or an official O1O .pth; "
+        "with --eval, also a folder of official files",
+        "PATH",
+    ] = None
+    output: Annotated[str | None, "gets task<N>/. Default: runs/<benchmark>/<method>", "DIR"] = None
+    download: Annotated[bool, "fetch the VOC and COCO archives that are missing"] = False
+
+    def __post_init__(self) -> None:
+        require(self, "task", "from 1 to 4", lambda task: 1 <= task <= 4)
+
+    def checked_flags(self, typed: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the typed flags that change the config."""
+        flags = {name: typed[name] for name in to_flat_dict(Config()) if name in typed}
+        make_config(self.with_benchmark(flags), self.task or 1)
+        if "data" in flags and not self.download:
+            require_data_folder(Path(flags["data"]))
+        return flags
+
+    def with_benchmark(self, flags: Mapping[str, Any]) -> dict[str, Any]:
+        return {"benchmark": default_benchmark(flags.get("data"), self.download)} | dict(flags)
+
+    def output_folder(self, flags: Mapping[str, Any]) -> Path:
+        benchmark, method = self.with_benchmark(flags)["benchmark"], flags.get("method", "o1o")
+        return Path(self.output or f"runs/{benchmark}/{method}")

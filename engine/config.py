@@ -1,0 +1,150 @@
+"""Every setting of an open-world run. The defaults are the paper's, on M-OWOD."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, get_args
+
+from datasets.open_world import DataConfig
+from datasets.pseudo_labels import PseudoLabelConfig
+from datasets.transforms import ImageConfig
+from models.config import LossConfig, ModelConfig, ProposalConfig, Scoring
+from util.config import require, require_at_least_zero, require_fraction, require_positive
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How one stage is optimised."""
+
+    epochs: Annotated[float, "passes over the stage's images"] = 30
+    batch_size: Annotated[int, "images in a step, over all processes"] = 24
+    lr: Annotated[float, "peak learning rate"] = 2e-4
+    backbone_lr: Annotated[float | None, "the backbone's; without it, the same"] = 2e-5
+    lr_drops: Annotated[tuple[float, ...], "epochs after which the rates fall tenfold"] = (17,)
+    cosine: Annotated[bool, "let the rates fall to 0 along a cosine"] = False
+    warmup: Annotated[int, "steps over which the rates rise"] = 0
+    optimizer: Annotated[Literal["adamw", "sgd"], "sgd has momentum 0.9"] = "adamw"
+    weight_decay: Annotated[float, "on every trained parameter"] = 1e-4
+    clip: Annotated[float, "largest gradient norm; 0 does not clip"] = 0.1
+
+    def __post_init__(self) -> None:
+        require_positive(self, "epochs batch_size lr")
+        require_at_least_zero(self, "backbone_lr lr_drops warmup weight_decay clip")
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    preset: Annotated[
+        Literal["paper", "tiny"] | None,
+        "the recipe that the other flags change. Default: paper, or on scenes tiny, which "
+        "downloads nothing",
+    ] = None
+    seed: Annotated[int, "of the weights, the data order and the augmentation"] = 42
+    max_steps: Annotated[int | None, "cut each training stage short"] = None
+
+    def __post_init__(self) -> None:
+        require_at_least_zero(self, "seed")
+        require_positive(self, "max_steps")
+
+
+@dataclass(frozen=True)
+class ReplayConfig:
+    replay: Annotated[bool, "after a later task's training, fine-tune on exemplars"] = True
+    exemplars: Annotated[int, "keep this many of a class's best objects, and of its worst"] = 25
+    replay_caps: Annotated[tuple[int, ...], "the most replay images after each task"] = (
+        850,
+        1743,
+        2361,
+        2749,
+    )
+    replay_lists: Annotated[
+        Literal["own", "authors"], "select exemplars, or download the authors' choice"
+    ] = "own"
+    keep_moments: Annotated[bool, "carry the optimiser's moments from stage to stage"] = True
+
+    def __post_init__(self) -> None:
+        require_positive(self, "exemplars replay_caps")
+
+
+@dataclass(frozen=True)
+class EvaluationConfig:
+    scoring: Annotated[
+        Scoring,
+        "objectness is ours, and the default under tiny; paper is equations 1 and 2; the rest are "
+        "O1O's ablations. metrics.json gives them all under by_scoring",
+    ] = "paper"
+    threshold: Annotated[float | None, "replaces O1O's fitted unknown threshold"] = None
+    eval_on: Annotated[Literal["test", "val", "train"], "only scenes has val"] = "test"
+    test_list: Annotated[
+        Literal["clean", "repeats"], "M-OWOD's 9,119 test images, or its older 10,246 lines"
+    ] = "clean"
+    official_batches: Annotated[
+        bool, "pad test images into the release's batches, which changes the detections"
+    ] = False
+
+    def __post_init__(self) -> None:
+        require_fraction(self, "threshold")
+
+
+@dataclass(frozen=True)
+class Config:
+    run: Annotated[RunConfig, "recipe"] = RunConfig()
+    data: Annotated[DataConfig, "data"] = DataConfig()
+    train: Annotated[Schedule, "training; --epochs and --batch-size also reach later stages"] = (
+        Schedule()
+    )
+    evaluation: Annotated[EvaluationConfig, "evaluation"] = EvaluationConfig()
+    images: Annotated[ImageConfig, "images"] = ImageConfig()
+    model: Annotated[ModelConfig, "detector"] = ModelConfig()
+    loss: Annotated[LossConfig, "losses and denoising"] = LossConfig()
+    pseudo: Annotated[PseudoLabelConfig, "pseudo-labels"] = PseudoLabelConfig()
+    proposals: Annotated[ProposalConfig, "proposal network", "proposal_"] = ProposalConfig()
+    train_proposals: Annotated[Schedule, "its training", "proposal_"] = Schedule(
+        8, 16, 0.02, None, (6, 7), warmup=500, optimizer="sgd", clip=0
+    )
+    train_later: Annotated[Schedule, "training on a later task's classes", "later_"] = Schedule(
+        10, lr=2e-5, lr_drops=()
+    )
+    replay: Annotated[ReplayConfig, "exemplars"] = ReplayConfig()
+    train_replay: Annotated[Schedule, "replay", "replay_"] = Schedule(20, lr_drops=(10,))
+
+
+@dataclass(frozen=True)
+class Machine:
+    """How the work is done. These may change when a run resumes."""
+
+    device: Annotated[str, "cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one"] = "auto"
+    precision: Annotated[Precision, "of the matrix products; auto is fp32"] = "auto"
+    device_batch: Annotated[
+        int | None, "images on a device at once; a step accumulates the rest. Default: by size"
+    ] = None
+    workers: Annotated[int | None, "loader processes. Default: up to 8 on a GPU, else 0"] = None
+    log_every: Annotated[int, "steps between points of the curves"] = 20
+    save_every: Annotated[float, "seconds between the checkpoints that a run resumes from"] = 120
+
+    def __post_init__(self) -> None:
+        require_positive(self, "device_batch log_every")
+        require_at_least_zero(self, "workers save_every")
+
+
+@dataclass(frozen=True)
+class DetectorOptions:
+    """Of `predict.py` and `oddspot.load`."""
+
+    min_score: Annotated[
+        float | None,
+        "keep detections from this score on; 0 keeps the whole top 100, unfiltered, as the "
+        "benchmark scores it. Default: scores fitted on the training images",
+    ] = None
+    short_side: Annotated[int | None, "resize images to this. Default: as in testing"] = None
+    scoring: Annotated[Scoring | None, "default: objectness if the model has it, else paper"] = None
+    precision: Annotated[Precision, "of the matrix products; auto is fp32"] = "auto"
+    device: Annotated[str, "cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one"] = "auto"
+    benchmark: Annotated[Literal["mowod", "sowod"] | None, "overrides an official file's"] = None
+    task: Annotated[int | None, "overrides an official file's"] = None
+    threshold: Annotated[float | None, "replaces O1O's unknown threshold"] = None
+
+    def __post_init__(self) -> None:
+        require_fraction(self, "min_score threshold")
+        require_positive(self, "short_side task")
+        require(self, "precision", "auto, fp32, bf16 or fp16", get_args(Precision).__contains__)

@@ -1,0 +1,65 @@
+"""Turning the user's choice of device and precision into what the loops need."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from engine.config import Machine
+from util.errors import UserError
+from util.process import cores_per_process
+
+T = TypeVar("T")
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
+        torch.zeros(1, device=device).tolist()
+    except (RuntimeError, AssertionError, ImportError):
+        raise UserError(
+            f"this process has no device {name}; pass --device cpu, or start no more processes "
+            f"than there are GPUs ({torch.cuda.device_count()})"
+        ) from None
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+class Hardware:
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.device = machine, _choose_device(machine.device)
+        self.precision = "fp32" if machine.precision == "auto" else machine.precision
+        self.on_gpu = self.device.type == "cuda"
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.precision == "fp32":
+            return torch.autocast(self.device.type, enabled=False)
+        return torch.autocast(self.device.type, DTYPES[self.precision])
+
+    def images_at_once(self, short_side: int) -> int:
+        """At the paper's size, the authors' 6 on a GPU; on a CPU, where padding only costs, 1."""
+        return self.machine.device_batch or max(
+            1, (6 if self.on_gpu else 1) * 800**2 // short_side**2
+        )
+
+    def load(self, dataset: Dataset[T], indices: Iterable[int]) -> Iterator[T]:
+        workers = self.machine.workers
+        if workers is None:
+            workers = min(8, cores_per_process() - 1) if self.on_gpu else 0
+        loader = DataLoader(
+            dataset,
+            batch_size=None,
+            sampler=indices,
+            num_workers=workers,
+            pin_memory=self.on_gpu,
+            generator=torch.Generator(),  # or starting it would draw from the model's stream
+        )
+        return iter(loader)

@@ -1,0 +1,135 @@
+"""The two jobs of `main_open_world.py`: run one task, or evaluate finished ones."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from datasets.open_world import Benchmark
+from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint
+from engine.command import Command
+from engine.config import EvaluationConfig
+from engine.devices import Hardware
+from engine.presets import make_config
+from engine.report import evaluate_task
+from engine.run_folder import locked
+from engine.task import train_task
+from evaluation.tables import caption, markdown, metrics_table, notes, paper_table, write_table
+from util.config import override_sections
+from util.errors import UserError
+from util.process import is_first, say
+
+
+def _starting_point(command: Command, flags: dict[str, Any]) -> tuple[int, Checkpoint | None]:
+    """The task to train, and the checkpoint that it starts from."""
+    task, output = command.task or 1, command.output_folder(flags)
+    if command.checkpoint:
+        start = load_checkpoint(Path(command.checkpoint), flags.get("benchmark"))
+        task = command.task or start.task + 1
+        if task > len(start.classes.task_sizes):
+            raise UserError(f"{start.path} has finished the last task; add --eval to evaluate it")
+    elif task == 1:
+        return task, None
+    elif (output / f"task{task - 1}" / FILE_NAME).exists():
+        start = load_checkpoint(output / f"task{task - 1}")
+    else:
+        raise UserError(
+            f"task {task} starts from {output / f'task{task - 1}'}, which is not trained; first run "
+            f"`torchrun main_open_world.py --task {task - 1} --output {shlex.quote(str(output))}` "
+            "with the same other flags"
+        )
+    start.require(flags.get("benchmark"), max(1, task - 1))
+    return task, start
+
+
+def run_task(command: Command, flags: dict[str, Any], hardware: Hardware) -> None:
+    task, start = _starting_point(command, flags)
+    inherited = dict(start.flags) if start else {}
+    if "{task}" not in inherited.get("pseudo_labels", "{task}") and "pseudo_labels" not in flags:
+        del inherited["pseudo_labels"]  # that file was for the earlier task
+    inherited.pop("threshold", None)
+    flags = command.with_benchmark(inherited | flags)
+    config, folder = make_config(flags, task), command.output_folder(flags) / f"task{task}"
+    say(
+        f"{flags['benchmark']}, task {task}: {config.model.method}, preset {config.run.preset}, in {folder}"
+    )
+    if task > 1 and config.data.grouping != "D":
+        raise UserError(
+            f"grouping {config.data.grouping} exists for task 1 alone; use D from task 1 on"
+        )
+    benchmark = Benchmark(config.data, command.download)
+    with locked(folder):
+        checkpoint = train_task(task, config, flags, benchmark, start, hardware, folder)
+        record, folder = evaluate_task(checkpoint, config, benchmark, hardware, folder)
+    _print_task(record, folder)
+
+
+def _print_task(record: dict[str, Any], folder: Path) -> None:
+    sources = record["by_source"] if len(record["by_source"]) > 1 else {}
+    table = metrics_table({f"task {record['task']}": record} | sources)
+    say("\n".join(["", caption(record), markdown(table), *notes(record)]))
+    say(f"Results: {folder}    Pictures: {folder / 'figures'}")
+    say(f"Curves: tensorboard --logdir {shlex.quote(str(folder / 'tensorboard'))}")
+
+
+def _checkpoints(command: Command, flags: dict[str, Any]) -> Iterator[Checkpoint]:
+    given = Path(command.checkpoint or command.output_folder(flags))
+    if command.checkpoint and (not given.is_dir() or (given / FILE_NAME).exists()):
+        checkpoint = load_checkpoint(given, flags.get("benchmark"), command.task)
+        checkpoint.require(flags.get("benchmark"), command.task)
+        yield checkpoint
+        return
+    paths = sorted(given.glob(f"task{command.task or '[0-9]'}/{FILE_NAME}"))
+    if command.checkpoint and not paths:
+        paths = sorted(given.rglob("*.pth"))
+    tasks: dict[tuple[object, int], Path] = {}
+    for checkpoint in map(load_checkpoint, paths):
+        benchmark, task = checkpoint.config.data.benchmark, checkpoint.task
+        if (flags.get("benchmark", benchmark), command.task or task) != (benchmark, task):
+            continue
+        if (other := tasks.setdefault((benchmark, task), checkpoint.path)) != checkpoint.path:
+            raise UserError(f"{other} and {checkpoint.path} are both task {task}; keep one there")
+        yield checkpoint
+    if not tasks:
+        raise UserError(
+            f"{given} holds no trained task of the kind asked for; run `torchrun "
+            "main_open_world.py --task 1` first, or pass --output or --checkpoint"
+        )
+
+
+def evaluate_tasks(command: Command, flags: dict[str, Any], hardware: Hardware) -> None:
+    """Prints and writes the paper's table. Flags that only concern training are ignored."""
+    usable = {
+        "data",
+        "subset",
+        "max_images",
+        "short_side",
+        "long_side",
+        *asdict(EvaluationConfig()),
+    }
+    changes = {name: value for name, value in flags.items() if name in usable}
+    records: dict[Path, list[dict[str, Any]]] = {}
+    benchmark = None
+    for checkpoint in _checkpoints(command, flags):
+        config = override_sections(checkpoint.config, changes)
+        output = command.output_folder(checkpoint.flags)
+        if command.output is None and checkpoint.path.parent.name == f"task{checkpoint.task}":
+            output = checkpoint.path.parent.parent if checkpoint.path.name == FILE_NAME else output
+        say(f"{config.data.benchmark}, task {checkpoint.task}: evaluating {checkpoint.path}")
+        if benchmark is None or benchmark.config != config.data:
+            benchmark = Benchmark(config.data, command.download)
+        with locked(folder := output / f"task{checkpoint.task}"):
+            record, folder = evaluate_task(checkpoint, config, benchmark, hardware, folder)
+        say(f"  results in {folder}")
+        records.setdefault(output / f"results-{benchmark.name}", []).append(record)
+    for stem, own in records.items():
+        own.sort(key=lambda record: record["task"])
+        details = metrics_table({f"task {record['task']}": record for record in own})
+        tables = {stem: paper_table(own), stem.with_name(f"{stem.name}-details"): details}
+        say(f"\n{caption(own[0])}")
+        for path, table in tables.items():
+            say(f"\n{markdown(table)}")
+            if is_first():
+                write_table(path, table, caption(own[0]))
+        say("\n".join([*notes(own[-1]), "", f"Tables: {stem}.md, .csv and .tex"]))

@@ -1,0 +1,124 @@
+"""Each recipe as a function that returns a whole config, and how typed flags change one."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from datasets.pseudo_labels import PseudoLabelConfig
+from datasets.transforms import ImageConfig
+from engine.config import Config, EvaluationConfig, ReplayConfig, Schedule
+from models.config import LossConfig, ModelConfig, ProposalConfig
+from util.config import override_sections
+
+
+def paper(benchmark: str) -> Config:
+    config = Config()
+    if benchmark != "sowod":
+        return config
+    return replace(
+        config,
+        train=replace(config.train, epochs=20),
+        loss=replace(config.loss, energy_weight=1e-3),
+        replay=replace(config.replay, replay_caps=(850, 1679, 2345, 2664)),
+    )
+
+
+def released_prob(benchmark: str, task: int) -> Config:
+    """PROB's own schedule, which O1O's Table 3 quotes for PROB on plain Deformable DETR."""
+    config = paper(benchmark)
+    drop, replays = 35, {2: (60, 40), 3: (60, 35), 4: (70, 50)}
+    if benchmark == "sowod":
+        drop, replays = 31, {2: (70, 50), 3: (70, 50), 4: (90, 50)}
+    replay_epochs, replay_drop = replays.get(task, replays[2])
+    return replace(
+        config,
+        train=Schedule(41, 20, lr_drops=(drop,)),
+        train_later=replace(config.train_later, batch_size=20),
+        train_replay=Schedule(replay_epochs, 20, lr_drops=(replay_drop,)),
+        replay=replace(config.replay, keep_moments=False, exemplars=20 if task == 4 else 25),
+    )
+
+
+def tiny(benchmark: str) -> Config:
+    """Small enough for two CPU cores. Its settings were chosen on the validation split of scenes."""
+    drawn = benchmark == "scenes"
+    schedule = Schedule(10, 16, 2e-3, None, (), cosine=True, warmup=50, weight_decay=0.05, clip=1)
+    return Config(
+        train=schedule,
+        evaluation=EvaluationConfig(scoring="objectness"),
+        images=ImageConfig(96 if drawn else 160, 266, (), crop=False, zoom=0.15, recolour=drawn),
+        model=ModelConfig(
+            backbone="tiny",
+            backbone_weights="none",
+            width=64,
+            heads=4,
+            levels=1 if drawn else 3,
+            encoder_layers=0,
+            decoder_layers=2,
+            feedforward=128,
+            queries=25,
+        ),
+        loss=LossConfig(
+            detach_objectness=False,
+            dropout=0,
+            denoising_groups=3,
+            denoise_superclass_per_layer=True,
+            local_denoising_divisor=False,
+        ),
+        pseudo=PseudoLabelConfig(cue="normals" if drawn else "rgb", pseudo_count=5),
+        proposals=ProposalConfig(
+            backbone="tiny",
+            backbone_weights="none",
+            width=32,
+            hidden=128,
+            finest_stride=8,
+            levels=1 if drawn else 3,
+            anchor_scale=3,
+            anchor_samples=32,
+            per_level=24,
+            region_samples=32,
+            pool=4,
+        ),
+        train_proposals=replace(schedule, epochs=1.5, batch_size=8, warmup=20),
+        train_later=replace(schedule, epochs=8, lr=1e-3),
+        replay=ReplayConfig(
+            replay_caps=(300, 500, 650, 800) if drawn else ReplayConfig.replay_caps
+        ),
+        train_replay=replace(schedule, epochs=20, lr=1e-3),
+    )
+
+
+def _implied(base: Config, typed: Mapping[str, Any]) -> dict[str, Any]:
+    """What typed flags mean for the settings that were not typed."""
+    implied: dict[str, Any] = {}
+    for name in ("epochs", "batch_size"):
+        if name in typed:
+            implied |= {f"later_{name}": typed[name], f"replay_{name}": typed[name]}
+    if "batch_size" in typed:  # never larger than its own, for which its rate is meant
+        implied["proposal_batch_size"] = min(typed["batch_size"], base.train_proposals.batch_size)
+    stages = {"": base.train, "later_": base.train_later, "replay_": base.train_replay}
+    for prefix, schedule in (stages | {"proposal_": base.train_proposals}).items():
+        stretch = (implied | dict(typed)).get(f"{prefix}epochs", schedule.epochs) / schedule.epochs
+        implied[f"{prefix}lr_drops"] = [epoch * stretch for epoch in schedule.lr_drops]
+    if "short_side" in typed:
+        area = min(1, (typed["short_side"] / base.images.short_side) ** 2)
+        per_level = max(20, round(base.proposals.per_level * area))
+        implied |= {"train_sides": (), "crop": False, "proposal_per_level": per_level}
+    if str(typed.get("backbone_weights")).lower() == "none":
+        implied["proposal_backbone_weights"] = "none"
+    if typed.get("objectness") is False:
+        implied["scoring"] = "paper"
+    return implied
+
+
+def make_config(typed: Mapping[str, Any], task: int) -> Config:
+    """`typed` names the benchmark."""
+    benchmark = typed["benchmark"]
+    preset = typed.get("preset") or ("tiny" if benchmark == "scenes" else "paper")
+    if preset == "tiny":
+        base = tiny(benchmark)
+    elif (typed.get("method"), typed.get("architecture")) == ("prob", "deformable"):
+        base = released_prob(benchmark, task)
+    else:
+        base = paper(benchmark)
+    return override_sections(base, _implied(base, typed) | dict(typed) | {"preset": preset})

@@ -1,0 +1,141 @@
+"""The pseudo-label stage: maps, a proposal network trained on the known boxes, and its boxes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from datasets.pseudo_labels import (
+    NO_PROPOSALS,
+    Proposals,
+    read_proposals,
+    with_pseudo_labels,
+    write_proposals,
+)
+from engine.config import Config
+from engine.devices import Hardware
+from engine.infer import infer
+from engine.maps import cue_pictures, geometry_source
+from engine.storage import load, save
+from engine.train import derived_seed, fit
+from evaluation.figures import draw_pseudo_labels
+from models.backbone import load_pretrained
+from models.geometry import STATISTICS
+from models.proposals import ProposalNetwork
+from util.batch import Batch
+from util.distributed import agreed, barrier
+from util.errors import UserError
+from util.files import cache_folder, digest, file_stamp
+from util.process import is_first, say
+from util.structures import ClassSplit, Sample, annotation_digest
+
+VERSION = 1  # of the cached proposals: raise it with any change to how they are made
+FILE_NAME = "pseudo_labels.json"
+
+
+def _train_and_propose(
+    pictures: list[Sample], config: Config, hardware: Hardware, folder: Path
+) -> list[Proposals]:
+    cue = config.pseudo.cue
+    torch.manual_seed(derived_seed(config.run.seed, "proposal network"))
+    network = ProposalNetwork(config.proposals, STATISTICS[cue])
+    load_pretrained(
+        network.backbone, config.proposals.backbone_weights, "--proposal-backbone-weights"
+    )
+    network.to(hardware.device)
+    recolour = config.images.recolour and cue == "rgb"
+    images = replace(config.images, train_sides=(), crop=False, recolour=recolour)
+    usable = [s.select((s.boxes[:, 2:] - s.boxes[:, :2] >= 1).all(1)) for s in pictures]
+    usable = [sample for sample in usable if len(sample.labels) and min(sample.size) >= 32]
+    if not usable:
+        raise UserError("no training image has a known box to learn proposals from; use --cue none")
+    fit(network, usable, images, config.train_proposals, config.run, hardware, folder, "proposals")
+
+    def propose(batch: Batch, samples: Sequence[Sample]) -> list[Proposals]:
+        return [
+            Proposals(
+                boxes.cpu().numpy() * np.array(sample.size * 2, np.float32), scores.cpu().numpy()
+            )
+            for (boxes, scores), sample in zip(network.detect(batch), samples, strict=True)
+        ]
+
+    network.eval()
+    return infer(propose, pictures, images, hardware, "proposing")
+
+
+def _proposals(
+    pictures: list[Sample], config: Config, hardware: Hardware, folder: Path
+) -> list[Proposals]:
+    """Runs that differ only in the detector share them, through the cache."""
+    recipe = [config.pseudo.cue, config.proposals, config.train_proposals, config.images]
+    recipe += [config.run.seed, config.run.max_steps, hardware.precision]
+    key = digest([*recipe, annotation_digest(pictures), *(file_stamp(s.path) for s in pictures)])
+    path = cache_folder() / f"proposals-v{VERSION}" / f"{key}.pt"
+    if agreed(path.exists()):
+        say(f"proposals: cached in {path}")
+        if not is_first():
+            return []
+        cached = load(path)
+        parts = (cached[name].split(cached["counts"]) for name in Proposals._fields)
+        return [Proposals(b.numpy(), s.numpy()) for b, s in zip(*parts, strict=True)]
+    found = _train_and_propose(pictures, config, hardware, folder)
+    if is_first():
+        joined = (torch.from_numpy(np.concatenate(part)) for part in zip(*found, strict=True))
+        counts = [len(proposals.scores) for proposals in found]
+        save(path, dict(zip(Proposals._fields, joined, strict=True)) | {"counts": counts})
+    return found
+
+
+def given_proposals(
+    config: Config, task: int, samples: list[Sample]
+) -> dict[str, Proposals] | None:
+    """Those that need no network: the user's file, or none at all."""
+    if config.pseudo.pseudo_labels is None:
+        return {} if config.pseudo.cue == "none" else None
+    path = Path(config.pseudo.pseudo_labels.replace("{task}", str(task)))
+    proposals = read_proposals(path, samples)
+    if not proposals:
+        raise UserError(
+            f"{path} has no box in any training image, such as {samples[0].id}; pass the file of "
+            "this benchmark and task"
+        )
+    if absent := len(samples) - len(proposals):
+        say(f"{path} has no boxes for {absent:,} of {len(samples):,} images")
+    return proposals
+
+
+def make_proposals(
+    samples: list[Sample],
+    config: Config,
+    classes: ClassSplit,
+    task: int,
+    hardware: Hardware,
+    folder: Path,
+) -> dict[str, Proposals]:
+    """`samples` hold the boxes of the classes known so far, and no others."""
+    path = folder / FILE_NAME
+    if not agreed(path.exists()):
+        pictures = cue_pictures(samples, config, hardware)
+        found = _proposals(pictures, config, hardware, folder)
+        if is_first():
+            proposals = {sample.id: own for sample, own in zip(samples, found, strict=True)}
+            shown = add_pseudo_labels(pictures[:8], proposals, classes, config)
+            draw_pseudo_labels(folder / "figures" / "pseudo_labels.png", shown, classes)
+            info = {"cue": config.pseudo.cue, "geometry": geometry_source(config)}
+            known = {"classes": classes.names[: classes.known(task)]}
+            write_proposals(path, proposals, config.pseudo.pseudo_score, info | known)
+        barrier()
+    return read_proposals(path, samples)
+
+
+def add_pseudo_labels(
+    samples: list[Sample], proposals: dict[str, Proposals], classes: ClassSplit, config: Config
+) -> list[Sample]:
+    return [
+        with_pseudo_labels(
+            sample, proposals.get(sample.id, NO_PROPOSALS), classes.unknown, config.pseudo
+        )
+        for sample in samples
+    ]

@@ -1,0 +1,188 @@
+"""The evaluation stage: one pass over the test images gives every scoring's metrics, and figures."""
+
+import platform
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datasets.open_world import Benchmark, list_digest
+from engine.calibration import shown
+from engine.checkpoint import Checkpoint
+from engine.checks import check_images
+from engine.config import Config
+from engine.curves import Curves, read_losses
+from engine.devices import Hardware
+from engine.infer import infer, to_detections
+from engine.run_folder import FORMAT, read_record
+from evaluation.figures import draw_across_tasks, draw_images, plot_embeddings, plot_losses
+from evaluation.open_world import evaluate
+from evaluation.results import as_written, read_detections, write_detections
+from models.deformable_detr import DeformableDETR
+from oddspot import __version__
+from util.batch import Batch
+from util.distributed import agreed
+from util.files import digest, write_json
+from util.process import is_first
+from util.structures import UNKNOWN, Array, Detections, Sample, annotation_digest
+
+DRAWN_IMAGES = 8
+EMBEDDED_IMAGES = 1000
+
+
+class Seen(NamedTuple):
+    """What the pass keeps of one image."""
+
+    by_scoring: dict[str, Detections]
+    queries: Array  # (N, C), those matched to its objects
+    labels: Array  # (N,), of those objects
+
+
+def versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "torchvision", "numpy", "pillow")}
+    return {"oddspot": __version__, "python": platform.python_version()} | libraries
+
+
+def evaluation_samples(benchmark: Benchmark, config: Config, task: int) -> list[Sample]:
+    if config.evaluation.eval_on == "train":
+        return benchmark.train(task)
+    return benchmark.test(config.evaluation.eval_on, config.evaluation.test_list == "repeats")
+
+
+def _look(
+    model: DeformableDETR, samples: list[Sample], config: Config, hardware: Hardware
+) -> list[Seen]:
+    embedded = {sample.id for sample in samples[:: 1 + len(samples) // EMBEDDED_IMAGES]}
+
+    def see(batch: Batch, group: Sequence[Sample]) -> list[Seen]:
+        outputs = model.last_layer(batch)
+        found = {
+            scoring: to_detections(model.select(outputs, scoring), group, model.classes)
+            for scoring in model.scorings
+        }
+        labels = batch.targets.labels
+        labels = labels.masked_fill(labels >= model.known, model.classes.unknown)
+        assigned = model.assign(
+            outputs, batch._replace(targets=batch.targets._replace(labels=labels))
+        )
+        seen = []
+        for index, sample in enumerate(group):
+            matched = (assigned[index] >= 0) & (sample.id in embedded)
+            queries = outputs["queries"][index, matched].float().cpu().numpy()
+            own = {str(scoring): detections[index] for scoring, detections in found.items()}
+            seen.append(Seen(own, queries, labels[index, assigned[index, matched]].cpu().numpy()))
+        return seen
+
+    if config.evaluation.official_batches:
+        return infer(see, samples, config.images, hardware, "evaluating", "official")
+    distinct = list({sample.id: sample for sample in samples}.values())
+    seen = infer(see, distinct, config.images, hardware, "evaluating", "alone")
+    by_id = {sample.id: own for sample, own in zip(distinct, seen, strict=True)}
+    return [by_id[sample.id] for sample in samples]
+
+
+def _draw(
+    folder: Path,
+    samples: list[Sample],
+    seen: list[Seen],
+    model: DeformableDETR,
+    config: Config,
+    task: int,
+) -> Any:
+    """Writes the figures, and returns the sheet of detections."""
+    figures, classes, scoring = folder / "figures", model.classes, config.evaluation.scoring
+    rows = range(0, len(samples), max(1, len(samples) // DRAWN_IMAGES))[:DRAWN_IMAGES]
+    drawn, found = [samples[row] for row in rows], [seen[row].by_scoring[scoring] for row in rows]
+    draw_images(figures / "top10.png", drawn, [own.select(slice(10)) for own in found])
+    labels = np.concatenate([own.labels for own in seen])
+    if len(labels):
+        groups = [(*classes.superclasses, UNKNOWN)[label] for label in labels]
+        plot_embeddings(
+            figures / "embeddings.png", np.concatenate([s.queries for s in seen]), groups
+        )
+    if losses := read_losses(folder):
+        plot_losses(figures / "losses.png", losses)
+
+    def variety(row: int) -> tuple[int, int]:  # objects of many tasks, in an uncrowded image
+        tasks = np.searchsorted(np.cumsum(classes.task_sizes), samples[row].labels, "right")
+        return len(set(tasks)), -len(tasks)
+
+    row = max(range(len(samples)), key=variety)
+    files = {t: folder.with_name(f"task{t}") / "detections.json" for t in range(1, task)}
+    by_task = {
+        earlier: read_detections(path, [samples[row]], classes)[0][0]
+        for earlier, path in files.items()
+        if path.exists()
+    }
+    if by_task:
+        by_task[task] = seen[row].by_scoring[scoring]
+        draw_across_tasks(figures / "across_tasks.png", samples[row], by_task)
+    best = model.scorings[0]  # as predict.py shows them
+    kept = [shown(seen[row].by_scoring[best], model, best) for row in rows]
+    return draw_images(figures / "detections.png", drawn, kept)
+
+
+def _destination(folder: Path, checkpoint: Checkpoint, key: str) -> Path:
+    """The task's folder holds its own first evaluation; any other gets a folder inside it."""
+    if (folder / "metrics.json").exists():
+        fits = read_record(folder / "metrics.json")["evaluation"]["key"] == key
+    else:
+        own = checkpoint.path.resolve().parent == folder.resolve()
+        fits = own or not (folder / "config.json").exists()
+    return folder if fits else folder / f"eval-{key[:8]}"
+
+
+def evaluate_task(
+    checkpoint: Checkpoint, config: Config, benchmark: Benchmark, hardware: Hardware, folder: Path
+) -> tuple[dict[str, Any], Path]:
+    """The metrics, and the folder that holds them. The same evaluation is never run twice."""
+    task, settings = checkpoint.task, config.evaluation
+    samples = evaluation_samples(benchmark, config, task)
+    check_images(samples)
+    sizes = config.images.short_side, config.images.long_side
+    data = annotation_digest(samples), digest(sample.path.stat().st_size for sample in samples)
+    key = digest([checkpoint.digest, task, settings, sizes, data, hardware.precision])
+    folder = agreed(_destination(folder, checkpoint, key))
+    if agreed((folder / "metrics.json").exists()):
+        return read_record(folder / "metrics.json"), folder
+
+    model = checkpoint.model(config, hardware.device)
+    seen = _look(model, samples, config, hardware)
+    record: dict[str, Any] = {}
+    if is_first():
+        by_scoring = {
+            scoring: evaluate(
+                samples, [as_written(s.by_scoring[scoring]) for s in seen], model.classes, task
+            )
+            for scoring in model.scorings
+        }
+        record = {"format": FORMAT, "benchmark": benchmark.name, "task": task}
+        record |= {"method": config.model.method, "subset": benchmark.is_partial}
+        record |= by_scoring[settings.scoring] | {"by_scoring": by_scoring}
+        record["evaluation"] = asdict(settings) | {
+            "key": key,
+            "threshold": float(model.threshold) if config.model.method == "o1o" else None,
+            "list": benchmark.test_list_name(settings.eval_on, settings.test_list == "repeats"),
+            "images": len(samples),
+            "list_digest": list_digest(samples),
+            "short_side": config.images.short_side,
+            "precision": hardware.precision,
+            "versions": versions(),
+        }
+        record["training"] = checkpoint.provenance
+        images = {
+            s.id: (s.id, s.path.name, own.by_scoring[settings.scoring])
+            for s, own in zip(samples, seen, strict=True)
+        }
+        write_detections(folder / "detections.json", images.values())
+        with Curves(folder, "evaluation") as curves:
+            curves.picture("detections", _draw(folder, samples, seen, model, config, task), task)
+            numbers = {
+                k: v for k, v in by_scoring[settings.scoring].items() if isinstance(v, int | float)
+            }
+            curves.scalars({f"metrics/{name}": value for name, value in numbers.items()}, task)
+        write_json(folder / "metrics.json", record, indent=1)  # last: it vouches for the rest
+    return agreed(record), folder

@@ -1,0 +1,160 @@
+"""AP, U-Recall, WI and A-OSE at IoU 0.5, with the official evaluator's arithmetic, vectorised."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from util.boxes import iou
+from util.structures import Array, ClassSplit, Detections, Sample
+
+RECALL_LEVELS = np.arange(11) * 0.1  # as published: 0.3, 0.6 and 0.7 lie just above those values
+TO_VOC = (1, 1, 0, 0)
+PAIRS_AT_ONCE = 2**20
+
+
+class Verdicts(NamedTuple):
+    """Of all detections, ordered by class and then by falling score."""
+
+    labels: Array
+    scores: Array
+    true: Array
+    false: Array  # a hit on a difficult object is neither
+    on_unknown: Array  # hits an unknown object
+    target: Array  # the object that it hits, if that is not difficult; else -1
+    rank: Array  # among its image's detections of its class
+    positives: Array  # for each class, the objects to find
+
+
+def printf_round(values: Array, decimals: int) -> Array:
+    """Round the exact binary value, as the official evaluator's text files do."""
+    scaled = values * 10.0**decimals
+    rounded = np.rint(scaled) / 10.0**decimals
+    doubtful = np.abs(scaled % 1 - 0.5) < 1e-6
+    rounded[doubtful] = [round(value, decimals) for value in values[doubtful].tolist()]
+    return np.asarray(rounded)
+
+
+def _best_hit(boxes: Array, keys: Array, objects: Array, object_keys: Array) -> Array:
+    """For each box, the object with its key that it overlaps most, if by over 0.5; else -1."""
+    by_key = np.argsort(object_keys, kind="stable")
+    first, end = (np.searchsorted(object_keys[by_key], keys, side) for side in ("left", "right"))
+    hits = np.full(len(boxes), -1)
+    candidates = np.flatnonzero(end > first)
+    chunks = max(1, int((end - first).sum()) // PAIRS_AT_ONCE)
+    for rows in np.array_split(candidates, chunks):
+        counts = (end - first)[rows]
+        row = np.repeat(rows, counts)
+        other = by_key[
+            np.arange(len(row)) + np.repeat(first[rows] - counts.cumsum() + counts, counts)
+        ]
+        overlap = iou(boxes[row], objects[other], inclusive=True)
+        order = np.flatnonzero(overlap > 0.5)
+        order = order[np.argsort(-overlap[order], kind="stable")]
+        hit_rows, best = np.unique(row[order], return_index=True)
+        hits[hit_rows] = other[order[best]]
+    return hits
+
+
+def judge(
+    samples: Sequence[Sample], found: Sequence[Detections], known: int, unknown: int
+) -> Verdicts:
+    """An image that is listed twice counts its objects twice, but each can be found only once."""
+    distinct = list({sample.id: sample for sample in samples}.values())
+    place = {sample.id: index for index, sample in enumerate(distinct)}
+    places = np.array([place[sample.id] for sample in samples])
+    objects = np.concatenate([sample.boxes for sample in distinct]).astype(np.float64) + TO_VOC
+    object_image = np.repeat(np.arange(len(distinct)), [len(s.labels) for s in distinct])
+    object_labels = np.concatenate([sample.labels for sample in distinct])
+    object_labels = np.where(object_labels < known, object_labels, unknown)
+    difficult = np.concatenate([sample.difficult for sample in distinct])
+    counted = np.bincount(places)[object_image] * ~difficult
+    positives = np.bincount(object_labels, counted, unknown + 1)
+
+    line = np.repeat(np.arange(len(samples)), [len(item) for item in found])
+    labels = np.concatenate([item.labels for item in found])
+    exact_scores = np.concatenate([item.scores for item in found]).astype(np.float64)
+    boxes = np.concatenate([item.boxes for item in found]).astype(np.float64)
+    boxes, scores = printf_round(boxes + TO_VOC, 1), printf_round(exact_scores, 3)
+    within = np.lexsort((-exact_scores, labels, line))
+    group = (line * (unknown + 1) + labels)[within]
+    rank = np.empty(len(line), np.int64)
+    rank[within] = np.arange(len(line)) - np.searchsorted(group, group)
+    order = np.lexsort((rank, line, -scores, labels))
+    image, labels, boxes = places[line[order]], labels[order], boxes[order]
+
+    object_keys = object_image * (unknown + 1) + object_labels
+    hit = _best_hit(boxes, image * (unknown + 1) + labels, objects, object_keys)
+    on_unknown = _best_hit(boxes, image * (unknown + 1) + unknown, objects, object_keys) >= 0
+    ignored = np.append(difficult, False)[hit]
+    target = np.where(ignored, -1, hit)
+    true = np.zeros(len(hit), bool)
+    true[np.unique(target, return_index=True)[1]] = True
+    true &= target >= 0
+    return Verdicts(
+        labels, scores[order], true, ~true & ~ignored, on_unknown, target, rank[order], positives
+    )
+
+
+def _average_precision(recall: Array, precision: Array) -> float:
+    best_from = np.append(np.maximum.accumulate(precision[::-1])[::-1], 0)
+    return float(100 * best_from[np.searchsorted(recall, RECALL_LEVELS)].mean())
+
+
+def _metrics(
+    samples: Sequence[Sample], found: Sequence[Detections], classes: ClassSplit, task: int
+) -> dict[str, Any]:
+    previous, known, unknown = classes.known(task - 1), classes.known(task), classes.unknown
+    verdicts = judge(samples, found, known, unknown)
+    ap = dict.fromkeys([*range(known), unknown], 0.0)
+    errors_at_cut = judged_at_cut = 0
+    for label in ap:
+        rows = slice(*np.searchsorted(verdicts.labels, [label, label + 1]))
+        true = verdicts.true[rows].cumsum()
+        judged = true + verdicts.false[rows].cumsum()
+        recall = true / max(verdicts.positives[label], 1)
+        ap[label] = _average_precision(recall, true / np.maximum(judged, 1))
+        if label != unknown and len(true):
+            cut = np.abs(recall - 0.8).argmin()
+            errors_at_cut += int(verdicts.on_unknown[rows][: cut + 1].sum())
+            judged_at_cut += int(judged[cut])
+
+    def mean_ap(start: int, stop: int) -> float | None:
+        return float(np.mean([ap[label] for label in range(start, stop)])) if stop > start else None
+
+    def unknown_recall(best: float) -> float | None:
+        chosen = (verdicts.labels == unknown) & (verdicts.rank < best) & (verdicts.target >= 0)
+        total = float(verdicts.positives[unknown])
+        return 100 * len(np.unique(verdicts.target[chosen])) / total if total else None
+
+    u_recall, map_both = unknown_recall(np.inf), mean_ap(0, known) or 0.0
+    return {
+        "map_previous": mean_ap(0, previous),
+        "map_current": mean_ap(previous, known),
+        "map_both": map_both,
+        "unknown_recall": u_recall,
+        "unknown_recall_at_10": unknown_recall(10),
+        "unknown_ap": None if u_recall is None else ap[unknown],
+        "harmonic_mean": u_recall and 2 * u_recall * map_both / (u_recall + map_both),
+        "wilderness_impact": errors_at_cut / max(judged_at_cut, 1),
+        "open_set_errors": int((verdicts.on_unknown & (verdicts.labels < known)).sum()),
+        "ap_per_class": {classes.names[label]: ap[label] for label in range(known)},
+    }
+
+
+def evaluate(
+    samples: Sequence[Sample], found: Sequence[Detections], classes: ClassSplit, task: int
+) -> dict[str, Any]:
+    """The fields of `metrics.json`, for each sample's detections. Undefined ones are None."""
+    metrics = _metrics(samples, found, classes, task)
+    by_source = {}
+    for source in dict.fromkeys(sample.source for sample in samples):
+        rows = [row for row, sample in enumerate(samples) if sample.source == source]
+        by_source[source] = (
+            metrics
+            if len(rows) == len(samples)
+            else _metrics(
+                [samples[row] for row in rows], [found[row] for row in rows], classes, task
+            )
+        )
+    return metrics | {"by_source": by_source}

@@ -1,0 +1,147 @@
+"""Backbones: 8-bit images to feature maps at strides 4, 8, 16 and so on."""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor, nn
+from torchvision.ops import FrozenBatchNorm2d
+
+from models.config import Backbone
+from util.batch import Batch
+from util.errors import UserError, first_line
+
+Statistics = tuple[tuple[float, float, float], tuple[float, float, float]]  # mean, deviation
+
+RGB_STATISTICS: Statistics = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
+DINO_URL = "https://dl.fbaipublicfiles.com/dino/dino_resnet50_pretrain/dino_resnet50_pretrain.pth"
+
+
+def padding_mask(batch: Batch) -> Tensor:
+    """(B, H, W), true on padding."""
+    _, height, width, _ = batch.images.shape
+    below = torch.arange(height, device=batch.sizes.device) >= batch.sizes[:, 1:]
+    beside = torch.arange(width, device=batch.sizes.device) >= batch.sizes[:, :1]
+    return below[:, :, None] | beside[:, None]
+
+
+class Normalize(nn.Module):
+    """A batch to channels-last (B, 3, H, W) floats, which are 0 on padding."""
+
+    statistics: Tensor
+
+    def __init__(self, statistics: Statistics = RGB_STATISTICS) -> None:
+        super().__init__()
+        self.register_buffer("statistics", torch.tensor(statistics), persistent=False)
+
+    def forward(self, batch: Batch) -> Tensor:
+        pixels = (batch.images - self.statistics[0]) / self.statistics[1]
+        if batch.padded:
+            pixels = pixels.masked_fill(padding_mask(batch)[..., None], 0)
+        return pixels.permute(0, 3, 1, 2)
+
+
+def _convolve(x: Tensor, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> Tensor:
+    """A convolution with its frozen normalisation folded into the weights."""
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    weight, bias = conv.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
+    return F.conv2d(x, weight, bias, conv.stride, conv.padding)
+
+
+class ResNet(nn.Module):
+    """torchvision's ResNet with frozen batch statistics, stem and first stage."""
+
+    def __init__(self, name: str, train_norms: bool) -> None:
+        super().__init__()
+        self.body = torchvision.models.get_model(name, norm_layer=FrozenBatchNorm2d)
+        self.channels = [self.body.fc.in_features // shrink for shrink in (8, 4, 2, 1)]
+        del self.body.fc
+        self.stages = [self.body.layer1, self.body.layer2, self.body.layer3, self.body.layer4]
+        for stage in self.stages:
+            for block in stage:  # without weights or batch statistics, activations would explode
+                getattr(block, "bn3", block.bn2).weight.fill_(0.25)
+        for norm in self.body.modules() if train_norms else ():
+            if isinstance(norm, FrozenBatchNorm2d):
+                norm.weight, norm.bias = nn.Parameter(norm.weight), nn.Parameter(norm.bias)
+        for frozen in (self.body.conv1, self.body.bn1, self.body.layer1):
+            frozen.requires_grad_(False)
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        x = self.body.maxpool(_convolve(x, self.body.conv1, self.body.bn1)).relu_()
+        maps = []
+        for stage in self.stages:
+            for block in stage:
+                y = _convolve(x, block.conv1, block.bn1).relu_()
+                y = _convolve(y, block.conv2, block.bn2)
+                if hasattr(block, "conv3"):
+                    y = _convolve(y.relu_(), block.conv3, block.bn3)
+                x = y.add_(_convolve(x, *block.downsample) if block.downsample else x).relu_()
+            maps.append(x)
+        return maps
+
+
+def _unit(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+    return nn.Sequential(conv, nn.GroupNorm(4, outputs), nn.ReLU(inplace=True))
+
+
+class TinyNet(nn.Module):
+    """A few convolutions, which a CPU trains from nothing in minutes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.channels = [32, 64]
+        self.stem = nn.Sequential(_unit(3, 16, 2), _unit(16, 32, 2), _unit(32, 32))
+        self.down = _unit(32, 64, 2)
+        self.residuals = nn.ModuleList(_unit(64, 64) for _ in range(3))
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        fine = self.stem(x)
+        x = self.down(fine)
+        for residual in self.residuals:
+            x = x + residual(x)
+        return [fine, x]
+
+
+def build_backbone(name: Backbone, train_norms: bool = False) -> ResNet | TinyNet:
+    backbone = TinyNet() if name == "tiny" else ResNet(name, train_norms)
+    for parameter in backbone.parameters():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+    return backbone
+
+
+def _fetch(source: str) -> dict[str, Tensor]:
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    if source == "dino":
+        return torch.hub.load_state_dict_from_url(DINO_URL, map_location="cpu", weights_only=True)
+    path = Path(source)
+    if not path.exists() and path.suffix not in (".pth", ".pt", ".bin", ".safetensors"):
+        path = Path(hf_hub_download(source, "model.safetensors"))
+    if path.suffix == ".safetensors":
+        return load_file(path)
+    return dict(torch.load(path, map_location="cpu", weights_only=True))
+
+
+def load_pretrained(backbone: ResNet | TinyNet, source: str, flag: str) -> None:
+    """Fill a backbone from weights that use torchvision's names. `flag` is what chose them."""
+    if source.lower() == "none":
+        return
+    try:
+        weights = _fetch(source)
+    except Exception as error:  # the hub, the network and two file formats each have their own
+        raise UserError(
+            f"cannot get the backbone weights {source} ({first_line(error)}); pass {flag} "
+            "with a hub name, a file, or none"
+        ) from error
+    weights = {key: value for key, value in weights.items() if not key.startswith("fc.")}
+    try:
+        (backbone.body if isinstance(backbone, ResNet) else backbone).load_state_dict(weights)
+    except RuntimeError as error:
+        raise UserError(
+            f"{source} holds weights of another network than this backbone; pass {flag} with "
+            "weights of the same ResNet under torchvision's or timm's names, or none"
+        ) from error

@@ -1,0 +1,90 @@
+"""The models' settings. They stand apart from the models so that `--help` needs no torch."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from util.config import require, require_at_least_zero, require_fraction, require_positive
+
+Backbone = Literal["resnet50", "resnet18", "tiny"]
+Scoring = Literal["objectness", "paper", "sum", "max_class", "max_superclass", "sigmoid"]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    method: Annotated[Literal["o1o", "prob", "plain"], "what tells unknown from known"] = "o1o"
+    architecture: Annotated[
+        Literal["dn_dab", "deformable"],
+        "Deformable DETR with anchor boxes, box refinement and denoising, or without them",
+    ] = "dn_dab"
+    backbone: Annotated[Backbone, "the detector's backbone"] = "resnet50"
+    backbone_weights: Annotated[
+        str, "dino (self-supervised on ImageNet), a hub name, a file, or none"
+    ] = "dino"
+    width: Annotated[int, "channels of the transformer"] = 256
+    heads: Annotated[int, "attention heads"] = 8
+    levels: Annotated[int, "feature maps, from stride 8 on"] = 4
+    points: Annotated[int, "samples for each head and level"] = 4
+    encoder_layers: Annotated[int, "layers of the encoder"] = 6
+    decoder_layers: Annotated[int, "layers of the decoder"] = 6
+    feedforward: Annotated[int, "hidden channels of each layer"] = 1024
+    queries: Annotated[int, "the most objects found in an image"] = 100
+    objectness: Annotated[bool, "add our class-agnostic objectness output"] = True
+
+    def __post_init__(self) -> None:
+        require_positive(self, "width heads points decoder_layers feedforward queries")
+        require_at_least_zero(self, "encoder_layers")
+        require(self, "levels", "from 1 to 8", lambda levels: 1 <= levels <= 8)
+        allowed = f"a multiple of 32 and of the {self.heads} heads"
+        require(self, "width", allowed, lambda width: width % 32 == width % self.heads == 0)
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    class_weight: Annotated[float, "of the focal loss, and of its matching cost"] = 2.0
+    l1_weight: Annotated[float, "of the boxes' L1 loss and cost"] = 5.0
+    giou_weight: Annotated[float, "of the boxes' GIoU loss and cost"] = 2.0
+    superclass_weight: Annotated[float, "of O1O's superclass loss"] = 2.0
+    energy_weight: Annotated[float, "of PROB's objectness loss"] = 8e-4
+    objectness_weight: Annotated[float, "of our objectness loss"] = 2.0
+    detach_objectness: Annotated[
+        bool, "keep our objectness output from changing the rest of the model"
+    ] = True
+    dropout: Annotated[float, "in the transformer"] = 0.1
+    denoising_groups: Annotated[int, "noised copies of each target; 0 turns denoising off"] = 5
+    label_noise: Annotated[float, "share of the copies that get a random class"] = 0.2
+    box_noise: Annotated[float, "largest change of a copy's box, as a share of its size"] = 0.4
+    denoise_superclass_per_layer: Annotated[
+        bool, "take this loss from each layer; the release takes the last layer's every time"
+    ] = False
+    local_denoising_divisor: Annotated[
+        bool, "average denoising losses within each device's batch, as the release does"
+    ] = True
+
+    def __post_init__(self) -> None:
+        require_at_least_zero(
+            self,
+            "class_weight l1_weight giou_weight superclass_weight energy_weight "
+            "objectness_weight denoising_groups",
+        )
+        require_fraction(self, "label_noise box_noise")
+        require(self, "dropout", "at least 0 and below 1", lambda share: 0 <= share < 1)
+
+
+@dataclass(frozen=True)
+class ProposalConfig:
+    backbone: Annotated[Backbone, "the proposal network's backbone"] = "resnet50"
+    backbone_weights: Annotated[str, "a hub name, a file, or none"] = "timm/resnet50.tv_in1k"
+    width: Annotated[int, "channels of the feature pyramid"] = 256
+    hidden: Annotated[int, "channels of the second stage"] = 1024
+    finest_stride: Annotated[int, "of the pyramid: 4 or 8"] = 4
+    levels: Annotated[int, "of the pyramid"] = 5
+    anchor_scale: Annotated[float, "an anchor's side, in strides"] = 8.0
+    anchor_samples: Annotated[int, "anchors drawn from each image, for each loss"] = 256
+    per_level: Annotated[int, "boxes that pass from each level to the second stage"] = 2000
+    region_samples: Annotated[int, "of those boxes drawn from each image, in training"] = 512
+    pool: Annotated[int, "side of a box's pooled features"] = 7
+
+    def __post_init__(self) -> None:
+        require_positive(self, "width hidden levels anchor_scale per_level pool")
+        require(self, "anchor_samples region_samples", "4 or more", lambda count: count >= 4)
+        require(self, "finest_stride", "4 or 8", lambda stride: stride in (4, 8))

@@ -1,0 +1,110 @@
+"""Hungarian matching, and the focal, L1 and GIoU losses, for all N decoder layers at once.
+
+Boxes here are (cx, cy, w, h), as fractions of the unpadded image.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from models.config import LossConfig
+from util.batch import Batch, Targets
+
+ALPHA = 0.25
+
+
+class Goals(NamedTuple):
+    """What each query should predict. The leading axes are (N or 1, B, Q)."""
+
+    labels: Tensor  # unknown for a query with no target, or with a pseudo-box
+    boxes: Tensor
+    matched: Tensor
+    divisor: Tensor  # of every loss on these queries
+
+
+def to_corners(boxes: Tensor) -> Tensor:
+    centre, size = boxes.chunk(2, -1)
+    return torch.cat([centre - size / 2, centre + size / 2], -1)
+
+
+def relative_targets(batch: Batch) -> Targets:
+    low, high = (batch.targets.boxes / batch.sizes.repeat(1, 2)[:, None]).chunk(2, -1)
+    return batch.targets._replace(boxes=torch.cat([(low + high) / 2, high - low], -1))
+
+
+def giou(first: Tensor, second: Tensor) -> Tensor:
+    """Of boxes that broadcast together."""
+
+    def area(sides: Tensor) -> Tensor:
+        return sides[..., 0] * sides[..., 1]
+
+    (low1, high1), (low2, high2) = to_corners(first).chunk(2, -1), to_corners(second).chunk(2, -1)
+    shared = area((torch.minimum(high1, high2) - torch.maximum(low1, low2)).clamp(min=0))
+    union = area(first[..., 2:]) + area(second[..., 2:]) - shared
+    hull = area(torch.maximum(high1, high2) - torch.minimum(low1, low2))
+    return shared / union - (hull - union) / hull
+
+
+def matching_cost(logits: Tensor, boxes: Tensor, targets: Targets, config: LossConfig) -> Tensor:
+    """(N, B, Q, T), from (N, B, Q, classes + 1) logits and (N, B, Q, 4) boxes."""
+    p = logits.gather(-1, targets.labels[None, :, None].expand(*logits.shape[:3], -1)).sigmoid()
+    positive = -ALPHA * (1 - p) ** 2 * (p + 1e-8).log()
+    negative = -(1 - ALPHA) * p**2 * (1 - p + 1e-8).log()
+    predicted, wanted = boxes[..., None, :], targets.boxes[:, None]
+    return (
+        config.class_weight * (positive - negative)
+        + config.l1_weight * (predicted - wanted).abs().sum(-1)
+        - config.giou_weight * giou(predicted, wanted)
+    )
+
+
+@torch.no_grad()
+def match(logits: Tensor, boxes: Tensor, targets: Targets, config: LossConfig) -> Tensor:
+    """(N, B, Q): the index of each query's target, or -1. Waits for the device once."""
+    cost = matching_cost(logits, boxes, targets, config)
+    # A diverged model must reach the trainer's check, which can name the step and the images.
+    cost = cost.nan_to_num(0, 0, 0).masked_fill(~targets.valid[:, None], torch.inf)
+    costs = cost.cpu().numpy()
+    assigned = np.full(costs.shape[:3], -1)
+    for image, valid in enumerate(np.isfinite(costs[0, :, 0])):
+        slots = np.flatnonzero(valid)
+        for layer in range(len(costs)):
+            queries, columns = linear_sum_assignment(costs[layer, image][:, slots])
+            assigned[layer, image, queries] = slots[columns]
+    return torch.from_numpy(assigned).to(logits.device, non_blocking=True)
+
+
+def goals_of(assigned: Tensor, targets: Targets, unknown: int, divisor: Tensor) -> Goals:
+    images = torch.arange(assigned.shape[1], device=assigned.device)[:, None]
+    labels = F.pad(targets.labels, (0, 1), value=unknown)  # index -1 reads these
+    boxes = F.pad(targets.boxes, (0, 0, 0, 1), value=0.5)
+    return Goals(labels[images, assigned], boxes[images, assigned], assigned >= 0, divisor)
+
+
+def focal_loss(logits: Tensor, positive: Tensor) -> Tensor:
+    """For each logit, with gamma 2. `positive` is boolean, and broadcasts."""
+    error = torch.where(positive, -logits, logits)
+    return torch.where(positive, ALPHA, 1 - ALPHA) * error.sigmoid().square() * F.softplus(error)
+
+
+def class_loss(logits: Tensor, labels: Tensor, weights: Tensor, divisor: Tensor) -> Tensor:
+    """`weights` picks the columns or queries that count."""
+    positive = labels[..., None] == torch.arange(logits.shape[-1], device=logits.device)
+    return (focal_loss(logits, positive) * weights).sum() / divisor
+
+
+def column_weights(columns: int, known: int, unknown_weight: float) -> Tensor:
+    """Columns of later tasks take no loss; the last one is unknown's."""
+    return torch.tensor([1.0] * known + [0.0] * (columns - known - 1) + [unknown_weight])
+
+
+def box_losses(boxes: Tensor, goals: Goals, config: LossConfig) -> dict[str, Tensor]:
+    weights = goals.matched / goals.divisor
+    return {
+        "l1": config.l1_weight * ((boxes - goals.boxes).abs().sum(-1) * weights).sum(),
+        "giou": config.giou_weight * ((1 - giou(boxes, goals.boxes)) * weights).sum(),
+    }

@@ -1,0 +1,208 @@
+"""Images to each decoder layer's queries, logits and boxes. Alone, this is the plain baseline.
+
+N layers, B images, Q queries, C channels, K known classes.
+"""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from models.backbone import Normalize, build_backbone, padding_mask
+from models.config import LossConfig, ModelConfig, Scoring
+from models.criterion import (
+    Goals,
+    box_losses,
+    class_loss,
+    column_weights,
+    focal_loss,
+    goals_of,
+    match,
+    relative_targets,
+    to_corners,
+)
+from models.denoising import noised_queries, own_targets
+from models.layers import MLP
+from models.transformer import AnchorDecoder, Encoder, PointDecoder, clones
+from util.batch import Batch, Targets
+from util.structures import ClassSplit
+
+# "queries" (N, B, Q, C), "boxes" (N, B, Q, 4), "class" (N, B, Q, classes + 1), and further logits.
+Outputs = dict[str, Tensor]
+
+TOP_DETECTIONS = 100
+PRIOR_LOGIT = -math.log(99)  # every sigmoid starts at 0.01
+
+
+def classifier(width: int, columns: int) -> nn.Linear:
+    head = nn.Linear(width, columns)
+    nn.init.constant_(head.bias, PRIOR_LOGIT)
+    return head
+
+
+def apply_heads(heads: nn.ModuleList, queries: Tensor) -> Tensor:
+    """Run the last len(queries) layers' heads. A single head serves every layer."""
+    layers = enumerate(queries.unbind(), -len(queries))
+    logits = torch.stack([heads[layer % len(heads)](h) for layer, h in layers])
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+class DeformableDETR(nn.Module):
+    unknown_weight: ClassVar[float] = 0.1  # unmatched queries learn "background or unknown"
+    own_scorings: ClassVar[tuple[Scoring, ...]] = ("paper",)
+    class_weights: Tensor
+    shown_scores: Tensor
+
+    def __init__(self, config: ModelConfig, loss: LossConfig, classes: ClassSplit, task: int):
+        super().__init__()
+        self.config, self.loss, self.classes = config, loss, classes
+        self.known, columns, width = classes.known(task), classes.unknown + 1, config.width
+        self.normalize = Normalize()
+        self.backbone = build_backbone(config.backbone)
+        channels = self.backbone.channels[1:]
+        convs = [nn.Conv2d(inputs, width, 1) for inputs in channels[: config.levels]]
+        while len(convs) < config.levels:
+            inputs = channels[-1] if len(convs) == len(channels) else width
+            convs.append(nn.Conv2d(inputs, width, 3, 2, 1))
+        for conv in convs:
+            nn.init.xavier_uniform_(conv.weight)
+            nn.init.zeros_(conv.get_parameter("bias"))
+        self.input_proj = nn.ModuleList(
+            nn.Sequential(conv, nn.GroupNorm(width // 8, width)) for conv in convs
+        )
+        for unused in getattr(self.backbone, "stages", [])[config.levels + 1 :]:
+            unused.requires_grad_(False)
+        self.encoder = Encoder(config, loss.dropout)
+        anchored = config.architecture == "dn_dab"
+        self.decoder = (AnchorDecoder if anchored else PointDecoder)(config, loss.dropout)
+        self.denoises = anchored and loss.denoising_groups > 0
+        if anchored:
+            self.label_enc = nn.Embedding(columns, width - 1).requires_grad_(self.denoises)
+        self.head_count = config.decoder_layers if anchored else 1
+        self.class_embed = clones(classifier(width, columns), self.head_count)
+        if config.objectness:
+            head = MLP(width, width, 1)
+            nn.init.constant_(head.last.bias, PRIOR_LOGIT)
+            self.objectness_embed = clones(head, self.head_count)
+        weights = column_weights(columns, self.known, self.unknown_weight)
+        self.register_buffer("class_weights", weights, persistent=False)
+        # The lowest known and unknown scores worth showing under objectness scoring; fitted.
+        self.register_buffer("shown_scores", torch.tensor([0.5, 0.5]))
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """`rate` names a group's learning rate. Groups that share `clip` are clipped together."""
+        groups: dict[str, list[nn.Parameter]] = {}
+        for name, parameter in self.named_parameters():
+            parts = ("backbone", "sampling_offsets", "reference_points", "objectness_embed")
+            if parameter.requires_grad:
+                part = next((part for part in parts if part in name), "")
+                groups.setdefault(part, []).append(parameter)
+        rates = {"backbone": "backbone", "sampling_offsets": "slow", "reference_points": "slow"}
+        return [
+            {"params": params, "rate": rates.get(part, "main"), "clip": part == "objectness_embed"}
+            for part, params in groups.items()
+        ]
+
+    def features(self, batch: Batch) -> list[Tensor]:
+        stages = self.backbone(self.normalize(batch))[1:]
+        maps: list[Tensor] = []
+        for level, project in enumerate(self.input_proj):
+            source = maps[-1] if level > len(stages) else stages[min(level, len(stages) - 1)]
+            maps.append(project(source))
+        return maps
+
+    def decode(
+        self, batch: Batch, noised: tuple[Tensor, Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        padding = padding_mask(batch) if batch.padded else None
+        queries, boxes = self.decoder(*self.encoder(self.features(batch), padding), noised)
+        return queries, boxes
+
+    def heads(self, queries: Tensor, boxes: Tensor) -> Outputs:
+        outputs = {"queries": queries, "boxes": boxes}
+        outputs["class"] = apply_heads(self.class_embed, queries)
+        if self.config.objectness:
+            read = queries.detach() if self.loss.detach_objectness else queries
+            outputs["objectness"] = apply_heads(self.objectness_embed, read)
+        return outputs
+
+    # Training
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Weighted losses by name, each summed over the layers."""
+        targets, queries = relative_targets(batch), self.config.queries
+        noised = None
+        if self.denoises:
+            noised = noised_queries(targets, self.label_enc, queries, self.loss)
+        outputs = self.heads(*self.decode(batch, noised))
+        return self.losses(outputs, targets, batch.target_share)
+
+    def losses(self, outputs: Outputs, targets: Targets, share: Tensor | None) -> dict[str, Tensor]:
+        """`outputs` holds the noised queries, if there are any, and then the ordinary ones."""
+        count, unknown = targets.valid.sum().clamp(min=1), self.classes.unknown
+        divisor = count if share is None else share
+        ordinary = {name: x[:, :, -self.config.queries :] for name, x in outputs.items()}
+        assigned = match(ordinary["class"], ordinary["boxes"], targets, self.loss)
+        losses = self.ordinary_losses(ordinary, goals_of(assigned, targets, unknown, divisor))
+        if self.denoises:
+            groups = self.loss.denoising_groups
+            divisor = groups * (count if self.loss.local_denoising_divisor else divisor)
+            goals = goals_of(own_targets(targets, groups), targets, unknown, divisor)
+            noised = {name: x[:, :, : -self.config.queries] for name, x in outputs.items()}
+            losses |= {f"denoising_{k}": v for k, v in self.denoising_losses(noised, goals).items()}
+        return losses
+
+    def ordinary_losses(self, outputs: Outputs, goals: Goals) -> dict[str, Tensor]:
+        loss = class_loss(outputs["class"], goals.labels, self.class_weights, goals.divisor)
+        losses = {"class": self.loss.class_weight * loss}
+        if self.config.objectness:  # ours: positive for a true box and a pseudo-box alike
+            loss = focal_loss(outputs["objectness"][..., 0], goals.matched).sum() / goals.divisor
+            losses["objectness"] = self.loss.objectness_weight * loss
+        return losses | box_losses(outputs["boxes"], goals, self.loss)
+
+    def denoising_losses(self, outputs: Outputs, goals: Goals) -> dict[str, Tensor]:
+        """These span every column, so they alone train the unknown logit that O1O's matcher reads."""
+        loss = class_loss(outputs["class"], goals.labels, goals.matched[..., None], goals.divisor)
+        losses = {"class": self.loss.class_weight * loss}
+        return losses | box_losses(outputs["boxes"], goals, self.loss)
+
+    # Inference. From here on, outputs are the last layer's, without the layer axis.
+
+    @property
+    def scorings(self) -> tuple[Scoring, ...]:
+        return ("objectness", *self.own_scorings) if self.config.objectness else self.own_scorings
+
+    def last_layer(self, batch: Batch) -> Outputs:
+        queries, boxes = self.decode(batch)
+        return {name: x[0] for name, x in self.heads(queries[-1:], boxes[-1:]).items()}
+
+    def confidence(self, outputs: Outputs) -> Tensor:
+        """(B, Q, K + 1): the probabilities as they were trained, with unknown last."""
+        logits = outputs["class"]
+        return torch.cat([logits[..., : self.known], logits[..., -1:]], -1).sigmoid()
+
+    def scores(self, outputs: Outputs, scoring: Scoring) -> Tensor:
+        """(B, Q, K + 1), with unknown last."""
+        if scoring != "objectness":
+            return self.confidence(outputs)
+        # Ours: unknown is the part of a query's objectness that no known class accounts for.
+        known = outputs["class"][..., : self.known].sigmoid()
+        unknown = outputs["objectness"].sigmoid() - known.amax(-1, keepdim=True)
+        return torch.cat([known, unknown.clamp(min=0)], -1)
+
+    def select(self, outputs: Outputs, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
+        """The best (query, label) pairs: corners as fractions of the image, scores, labels."""
+        scores = self.scores(outputs, scoring).flatten(1)
+        scores, pairs = scores.topk(min(TOP_DETECTIONS, scores.shape[1]))
+        queries, labels = pairs // (self.known + 1), pairs % (self.known + 1)
+        boxes = to_corners(outputs["boxes"]).take_along_dim(queries[..., None], 1)
+        return boxes, scores, torch.where(labels == self.known, self.classes.unknown, labels)
+
+    def detect(self, batch: Batch, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
+        return self.select(self.last_layer(batch), scoring)
+
+    def assign(self, outputs: Outputs, batch: Batch) -> Tensor:
+        """(B, Q): the index of each query's target, or -1."""
+        targets = relative_targets(batch)
+        return match(outputs["class"][None], outputs["boxes"][None], targets, self.loss)[0]

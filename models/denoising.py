@@ -1,0 +1,37 @@
+"""DN-DETR's noised copies of the targets, which join the queries in training.
+
+With T target slots in the batch, slot g·T + j is group g's copy of target j.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from models.config import LossConfig
+from util.batch import Targets
+
+
+def noised_queries(
+    targets: Targets, label_enc: nn.Embedding, queries: int, config: LossConfig
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The copies' content and boxes, and which slot or ordinary query may see which."""
+    groups, slots = config.denoising_groups, targets.labels.shape[1]
+    labels, used = targets.labels.repeat(1, groups), targets.valid.repeat(1, groups)[..., None]
+    flipped = torch.rand(labels.shape, device=labels.device) < config.label_noise
+    labels = torch.where(flipped, torch.randint_like(labels, label_enc.num_embeddings), labels)
+    content = F.pad(label_enc(labels), (0, 1), value=1) * used  # the last channel says "noised"
+
+    boxes = targets.boxes.repeat(1, groups, 1)
+    reach = config.box_noise * torch.cat([boxes[..., 2:] / 2, boxes[..., 2:]], -1)
+    boxes = (boxes + reach * (2 * torch.rand_like(boxes) - 1)).clamp(1e-5, 1 - 1e-5)
+
+    group = torch.arange(groups * slots + queries, device=labels.device) // max(slots, 1)
+    ordinary = torch.arange(len(group), device=labels.device) >= groups * slots
+    visible = ordinary | (group[:, None] == group)  # (who looks, who is seen)
+    return content, torch.where(used, boxes, 0.5), visible
+
+
+def own_targets(targets: Targets, groups: int) -> Tensor:
+    """(1, B, groups·T): each copy must recover the target that it was made from."""
+    slots = torch.arange(targets.valid.shape[1], device=targets.valid.device)
+    return torch.where(targets.valid, slots, -1).repeat(1, 1, groups)

@@ -1,0 +1,93 @@
+"""O1O (Yavuz and Güney, ACCV 2024): a superclass head, and the unknown as the odd one out.
+
+B images, Q queries, K known classes, S known superclasses. Geometric pseudo-labels, the paper's
+other half, arrive among the targets with the label unknown.
+"""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from models.config import LossConfig, ModelConfig, Scoring
+from models.criterion import Goals, class_loss, column_weights
+from models.deformable_detr import DeformableDETR, Outputs, apply_heads, classifier
+from models.transformer import clones
+from util.structures import ClassSplit
+
+KNOWN_SHARE = 0.95  # of known objects, which the threshold treats as known
+
+
+class O1O(DeformableDETR):
+    unknown_weight: ClassVar[float] = 0.0  # unknown is not learnt: it is what is left over
+    own_scorings: ClassVar[tuple[Scoring, ...]] = (
+        *("paper", "sum", "max_class", "max_superclass"),  # the paper's Table 2
+        "sigmoid",  # what the release reports during training
+    )
+    superclass_of: Tensor
+    superclass_weights: Tensor
+    threshold: Tensor
+
+    def __init__(self, config: ModelConfig, loss: LossConfig, classes: ClassSplit, task: int):
+        super().__init__(config, loss, classes, task)
+        columns = len(classes.superclass_names) + 1
+        self.known_superclasses = max(classes.superclass_of[: self.known]) + 1
+        self.superclass_embed = clones(classifier(config.width, columns), self.head_count)
+        superclass_of = torch.tensor([*classes.superclass_of, columns - 1])  # s(c)
+        self.register_buffer("superclass_of", superclass_of, persistent=False)
+        weights = column_weights(columns, self.known_superclasses, self.unknown_weight)
+        self.register_buffer("superclass_weights", weights, persistent=False)
+        self.register_buffer("threshold", torch.tensor(0.0))  # τ
+
+    def heads(self, queries: Tensor, boxes: Tensor) -> Outputs:
+        superclass = apply_heads(self.superclass_embed, queries)
+        return super().heads(queries, boxes) | {"superclass": superclass}
+
+    # Eq. 3: L = L_bbox + L_giou + L_cls + L_sup, for ordinary and for denoising queries.
+
+    def superclass_loss(self, logits: Tensor, goals: Goals, weights: Tensor) -> dict[str, Tensor]:
+        loss = class_loss(logits, self.superclass_of[goals.labels], weights, goals.divisor)
+        return {"superclass": self.loss.superclass_weight * loss}  # L_sup
+
+    def ordinary_losses(self, outputs: Outputs, goals: Goals) -> dict[str, Tensor]:
+        losses = super().ordinary_losses(outputs, goals)
+        return losses | self.superclass_loss(outputs["superclass"], goals, self.superclass_weights)
+
+    def denoising_losses(self, outputs: Outputs, goals: Goals) -> dict[str, Tensor]:
+        logits = outputs["superclass"]
+        if not self.loss.denoise_superclass_per_layer:
+            logits = logits[-1:].expand_as(logits)
+        losses = super().denoising_losses(outputs, goals)
+        return losses | self.superclass_loss(logits, goals, goals.matched[..., None])
+
+    def odd_one_out(self, outputs: Outputs) -> tuple[Tensor, Tensor, Tensor]:
+        """p(s|q), p'(c|q) and p(u|q)."""
+        class_prob = outputs["class"][..., : self.known].softmax(-1)
+        superclass_prob = outputs["superclass"][..., : self.known_superclasses].softmax(-1)
+        known = class_prob * superclass_prob[..., self.superclass_of[: self.known]]  # Eq. 1
+        unknown = 1 - known.sum(-1)  # Eq. 2
+        return superclass_prob, known, unknown.clamp(min=0)  # (B, Q, S), (B, Q, K), (B, Q)
+
+    def scores(self, outputs: Outputs, scoring: Scoring) -> Tensor:
+        superclass_prob, known, unknown = self.odd_one_out(outputs)
+        match scoring:
+            case "paper":
+                unknown = torch.where(unknown < self.threshold, 0, unknown)
+            case "sum":
+                pass
+            case "max_class":
+                unknown = 1 - known.amax(-1)
+            case "max_superclass":
+                unknown = 1 - superclass_prob.amax(-1)
+            case _:
+                return super().scores(outputs, scoring)
+        return torch.cat([known, unknown[..., None]], -1)
+
+    def confidence(self, outputs: Outputs) -> Tensor:
+        """Eq. 1 with the sigmoids that training uses. It also ranks the exemplars."""
+        columns = torch.cat([self.superclass_of[: self.known], self.superclass_of[-1:]])
+        return super().confidence(outputs) * outputs["superclass"][..., columns].sigmoid()
+
+    def fit_threshold(self, unknown_scores: Tensor) -> None:
+        """From p(u|q) of the queries that were matched to known objects in training images."""
+        self.threshold.copy_(unknown_scores.quantile(KNOWN_SHARE))

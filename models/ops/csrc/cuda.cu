@@ -1,0 +1,43 @@
+// Launches grid.h on PyTorch's current stream.
+#include <cuda_runtime.h>
+#include <torch/csrc/stable/accelerator.h>
+
+#include "binding.h"
+#include "grid.h"
+
+namespace oddspot {
+
+template <class Grid>
+__global__ void __launch_bounds__(kMaxThreads) deform_attn_kernel(const __grid_constant__ Grid grid) {
+  extern __shared__ __align__(16) char shared[];
+#pragma unroll
+  for (int phase = 0; phase < Grid::kPhases; ++phase) {
+    if (phase > 0) __syncthreads();
+    grid.run_phase(phase, blockIdx.x, threadIdx.x, shared);
+  }
+}
+
+struct StartOnStream {
+  cudaStream_t stream;
+
+  template <class Grid>
+  void operator()(const Grid& grid) const {
+    deform_attn_kernel<<<unsigned(grid.blocks()), grid.threads(), grid.shared_bytes(), stream>>>(grid);
+    const cudaError_t status = cudaGetLastError();
+    if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+  }
+};
+
+struct CudaKernel {
+  template <class Stored, class Real>
+  static void launch(const Call<Stored, Real>& call, const Tensor& value) {
+    const torch::stable::accelerator::DeviceGuard guard(value.get_device_index());
+    void* stream = nullptr;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(value.get_device_index(), &stream));
+    with_grid(call, StartOnStream{static_cast<cudaStream_t>(stream)});
+  }
+};
+
+}  // namespace oddspot
+
+ODDSPOT_REGISTER(oddspot_cuda, CUDA, oddspot::CudaKernel)

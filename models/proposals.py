@@ -1,0 +1,206 @@
+"""The class-agnostic proposal network: OLN-Box (Kim et al., 2022), as GOOD trains it on maps.
+
+Neither stage classifies. Both predict how well a box is placed, which carries over to objects of
+classes that training never labelled. B images, A anchors, T targets; boxes are corners in pixels.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.ops import FeaturePyramidNetwork, nms, roi_align
+
+from models.backbone import Normalize, Statistics, build_backbone
+from models.config import ProposalConfig
+from util.batch import Batch, Targets
+
+KEPT_PER_IMAGE = 100
+DELTA_SCALE = (0.1, 0.1, 0.2, 0.2)
+
+
+def iou(first: Tensor, second: Tensor) -> Tensor:
+    """Of boxes that broadcast together. An inverted box overlaps nothing."""
+
+    def area(low: Tensor, high: Tensor) -> Tensor:
+        sides = (high - low).clamp(min=0)
+        return sides[..., 0] * sides[..., 1]
+
+    (low1, high1), (low2, high2) = first.chunk(2, -1), second.chunk(2, -1)
+    shared = area(torch.maximum(low1, low2), torch.minimum(high1, high2))
+    return shared / (area(low1, high1) + area(low2, high2) - shared).clamp(min=1e-6)
+
+
+def centerness(anchors: Tensor, boxes: Tensor) -> Tensor:
+    centres = (anchors[..., :2] + anchors[..., 2:]) / 2
+    before, after = centres - boxes[..., :2], boxes[..., 2:] - centres
+    balance = torch.minimum(before, after).clamp(min=0) / torch.maximum(before, after).clamp(1e-6)
+    return balance.prod(-1).sqrt()
+
+
+def encode(regions: Tensor, boxes: Tensor) -> Tensor:
+    size, box_size = regions[:, 2:] - regions[:, :2], boxes[:, 2:] - boxes[:, :2]
+    shift = (boxes[:, :2] + box_size / 2 - regions[:, :2] - size / 2) / size
+    return torch.cat([shift, (box_size / size).log()], 1) / regions.new_tensor(DELTA_SCALE)
+
+
+def decode(regions: Tensor, deltas: Tensor) -> Tensor:
+    shift, growth = (deltas * regions.new_tensor(DELTA_SCALE)).chunk(2, 1)
+    size = regions[:, 2:] - regions[:, :2]
+    centre = regions[:, :2] + size * (0.5 + shift)
+    half = size * growth.clamp(max=math.log(1000 / 16)).exp() / 2
+    return torch.cat([centre - half, centre + half], 1)
+
+
+def draw(allowed: Tensor, count: Tensor | int, most: int) -> Tensor:
+    """A mask of up to `count` (at most `most`) random entries from each row of the mask."""
+    keys = torch.rand(allowed.shape, device=allowed.device) + allowed
+    picks = keys.topk(min(most, allowed.shape[1])).indices
+    wanted = (torch.arange(picks.shape[1], device=allowed.device) < count).expand_as(picks)
+    return torch.zeros_like(allowed).scatter(1, picks, wanted) & allowed
+
+
+def sample(positive: Tensor, negative: Tensor, size: int, most: int) -> tuple[Tensor, Tensor]:
+    """Up to `most` positives from each image, and negatives to make up `size`."""
+    positive = draw(positive, most, most)
+    return positive, draw(negative & ~positive, size - positive.sum(1, keepdim=True), size)
+
+
+def nearest_target(overlaps: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+    best, index = overlaps.max(-1)
+    return best, targets.boxes.take_along_dim(index[..., None], 1)
+
+
+class ProposalNetwork(nn.Module):
+    def __init__(self, config: ProposalConfig, statistics: Statistics) -> None:
+        super().__init__()
+        self.config, width = config, config.width
+        self.normalize = Normalize(statistics)
+        self.backbone = build_backbone(config.backbone, train_norms=True)
+        self.first_stage = config.finest_stride // 8
+        self.pyramid = FeaturePyramidNetwork(self.backbone.channels[self.first_stage :], width)
+        for unused in self.pyramid.layer_blocks[config.levels :]:
+            unused.requires_grad_(False)
+        self.anchor_conv = nn.Conv2d(width, width, 3, padding=1)
+        self.anchor_outputs = nn.Linear(width, 5)  # left, top, right, bottom, centerness
+        self.region_layers = nn.Sequential(
+            nn.Linear(width * config.pool**2, config.hidden),
+            nn.ReLU(),
+            nn.Linear(config.hidden, config.hidden),
+            nn.ReLU(),
+        )
+        self.region_outputs = nn.Linear(config.hidden, 5)  # four deltas, IoU
+        heads = self.anchor_conv, self.anchor_outputs, self.region_outputs
+        for layer in (*self.pyramid.modules(), *self.region_layers, *heads):
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                nn.init.zeros_(layer.get_parameter("bias"))
+                if layer in heads:
+                    nn.init.normal_(layer.weight, std=0.01)
+                else:
+                    nn.init.xavier_uniform_(layer.weight)
+        nn.init.normal_(self.region_outputs.weight[:4], std=0.001)
+        nn.init.constant_(self.anchor_outputs.bias[:4], 0.5)  # a box starts as its anchor
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        return [{"params": trained, "rate": "main", "clip": False}]
+
+    def feature_maps(self, batch: Batch) -> list[Tensor]:
+        pixels = self.normalize(batch)
+        multiple = 2 ** (len(self.backbone.channels) + 1)  # so that each stage halves exactly
+        pixels = F.pad(pixels, (0, -pixels.shape[3] % multiple, 0, -pixels.shape[2] % multiple))
+        stages = self.backbone(pixels)[self.first_stage :]
+        return list(self.pyramid(dict(enumerate(stages))).values())[: self.config.levels]
+
+    def first_pass(self, maps: list[Tensor], sizes: Tensor) -> tuple[Tensor, ...]:
+        """Anchors (A, 4), their boxes (B, A, 4) and scores (B, A); the best of those, clipped."""
+        config, maps = self.config, list(maps)
+        while len(maps) < config.levels:
+            maps.append(maps[-1][:, :, ::2, ::2])
+        levels = []
+        for level, features in enumerate(maps):
+            hidden = F.normalize(self.anchor_conv(features).relu().permute(0, 2, 3, 1), dim=-1)
+            outputs = self.anchor_outputs(hidden).flatten(1, 2).float()
+            stride = config.finest_stride << level
+            rows, columns = (torch.arange(n, device=sizes.device) for n in features.shape[2:])
+            centres = stride * torch.cartesian_prod(rows, columns).flip(1).repeat(1, 2)
+            outward = config.anchor_scale * stride * outputs.new_tensor([-1, -1, 1, 1])
+            boxes, scores = centres + outward * outputs[..., :4], outputs[..., 4].sigmoid()
+            top_scores, top = scores.detach().topk(min(config.per_level, scores.shape[1]))
+            regions = boxes.detach().take_along_dim(top[..., None], 1)
+            regions = regions.clamp(min=0).minimum(sizes.repeat(1, 2)[:, None])
+            levels.append(((centres + outward / 2)[None], boxes, scores, regions, top_scores))
+        return tuple(torch.cat(parts, 1) for parts in zip(*levels, strict=True))
+
+    def second_pass(self, maps: list[Tensor], images: Tensor, regions: Tensor) -> Tensor:
+        """(R, 5) deltas and score logit, for (R, 4) regions of the (R,) images."""
+        config = self.config
+        side = (regions[:, 2:] - regions[:, :2]).clamp(min=1e-3).prod(1).sqrt()
+        levels = (side / (14 * config.finest_stride)).log2().floor().clamp(0, len(maps) - 1)
+        rois = torch.cat([images[:, None], regions], 1)
+        pooled = rois.new_zeros(len(rois), config.width, config.pool, config.pool)
+        for level, features in enumerate(maps):
+            here, scale = levels == level, 1 / (config.finest_stride << level)
+            pooled[here] = roi_align(features.float(), rois[here], config.pool, scale, 0, True)
+        outputs: Tensor = self.region_outputs(self.region_layers(pooled.flatten(1))).float()
+        return outputs
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        maps = self.feature_maps(batch)
+        anchors, boxes, scores, regions, _ = self.first_pass(maps, batch.sizes)
+        # One empty slot more, so that a batch with no target has a nearest one too.
+        targets = batch.targets._replace(boxes=F.pad(batch.targets.boxes, (0, 0, 0, 1)))
+        losses = self.anchor_losses(anchors, boxes, scores, batch.sizes, targets)
+        return losses | self.region_losses(maps, regions, targets)
+
+    def anchor_losses(
+        self, anchors: Tensor, boxes: Tensor, scores: Tensor, sizes: Tensor, targets: Targets
+    ) -> dict[str, Tensor]:
+        size = self.config.anchor_samples
+        inside = ((anchors[..., :2] >= 0) & (anchors[..., 2:] <= sizes[:, None])).all(-1)
+        overlaps = iou(anchors[:, :, None], targets.boxes[:, None]) * inside[..., None]  # (B, A, T)
+        best, wanted = nearest_target(overlaps, targets)
+        favourite = ((overlaps == overlaps.amax(1, keepdim=True)) & (overlaps >= 0.3)).any(-1)
+        positive, negative = sample(
+            (best >= 0.7) | favourite, inside & (best < 0.3), size, size // 2
+        )
+        divisor = (positive | negative).sum().clamp(min=1)
+        box_loss = 10 * ((1 - iou(boxes, wanted)) * positive).sum() / divisor
+
+        positive, negative = sample(best >= 0.3, inside & (best < 0.1), size, size)
+        errors = (scores - centerness(anchors, wanted) * positive).abs() * (positive | negative)
+        return {"anchor_box": box_loss, "centerness": errors.sum() / divisor}
+
+    def region_losses(
+        self, maps: list[Tensor], regions: Tensor, targets: Targets
+    ) -> dict[str, Tensor]:
+        size = self.config.region_samples
+        regions = torch.cat([regions, targets.boxes], 1)
+        best, wanted = nearest_target(iou(regions[:, :, None], targets.boxes[:, None]), targets)
+        positive, negative = sample(best >= 0.5, best < 0.5, size, size // 4)
+        divisor = (positive | negative).sum()  # negatives take no loss, so they are never pooled
+        images, picks = positive.nonzero().unbind(1)
+        regions, wanted, best = regions[images, picks], wanted[images, picks], best[images, picks]
+        outputs = self.second_pass(maps, images, regions)
+        return {
+            "region_box": (outputs[:, :4] - encode(regions, wanted)).abs().sum() / divisor,
+            "region_iou": (outputs[:, 4].sigmoid() - best).abs().sum() / divisor,
+        }
+
+    def detect(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:
+        """Each image's best boxes, as fractions of it, and their scores."""
+        maps = self.feature_maps(batch)
+        *_, regions, first_scores = self.first_pass(maps, batch.sizes)
+        images, picks = (regions[..., 2:] > regions[..., :2]).all(-1).nonzero().unbind(1)
+        outputs = self.second_pass(maps, images, regions[images, picks])
+        boxes = decode(regions[images, picks], outputs[:, :4]) / batch.sizes.repeat(1, 2)[images]
+        scores = (first_scores[images, picks] * outputs[:, 4].sigmoid()).sqrt()
+        counts = images.bincount(minlength=len(regions)).tolist()
+        found = []
+        for own, own_scores in zip(
+            boxes.clamp(0, 1).split(counts), scores.split(counts), strict=True
+        ):
+            kept = nms(own, own_scores, 0.7)[:KEPT_PER_IMAGE]
+            found.append((own[kept], own_scores[kept]))
+        return found

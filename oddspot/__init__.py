@@ -1,0 +1,21 @@
+"""Open-world object detection: `oddspot.load(path)` gives a detector that can say "unknown"."""
+
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from engine.detector import Detector
+
+__version__ = "0.1.0"
+
+
+def load(checkpoint: str | PathLike[str], **options: Any) -> "Detector":
+    """Open a task's folder, a checkpoint or an official O1O file.
+
+    The options are `predict.py`'s flags, with underscores: min_score, short_side, scoring,
+    precision and device, and for an official file benchmark, task and threshold.
+    """
+    from engine.config import DetectorOptions
+    from engine.detector import Detector  # torch is slow to import
+
+    return Detector(checkpoint, DetectorOptions(**options))

@@ -1,0 +1,80 @@
+"""Rank, device and collectives. The same calls work in one process."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from util.process import cores_per_process
+
+T = TypeVar("T")
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def my_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Join the processes that torchrun started, if it started several."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield
+        return
+    if device.type == "cpu":  # torchrun leaves each process a single thread
+        torch.set_num_threads(cores_per_process())
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        timeout=timedelta(hours=2),  # others wait while the first process writes large files
+        device_id=device if device.type == "cuda" else None,
+    )
+    yield
+    dist.barrier()
+    dist.destroy_process_group()  # not after a failure, where it could wait for ever
+
+
+def barrier() -> None:
+    if world_size() > 1:
+        dist.barrier()
+
+
+def total(tensor: Tensor) -> Tensor:
+    """Sum over the processes, in place."""
+    if world_size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def gather(value: T) -> list[T]:
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def agreed(value: T) -> T:
+    """The first process's value: for decisions that depend on a clock or on files."""
+    return gather(value)[0]
+
+
+def my_shard(items: Sequence[T]) -> Sequence[T]:
+    """Uneven shards, never padded ones, so that each item is done exactly once."""
+    return items[my_rank() :: world_size()]
+
+
+def join_shards(shard: list[T]) -> list[T]:
+    """Undo `my_shard`: every process's results, in the original order."""
+    shards = gather(shard)
+    joined: list[Any] = [None] * sum(map(len, shards))
+    for index, part in enumerate(shards):
+        joined[index :: len(shards)] = part
+    return joined

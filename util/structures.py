@@ -1,0 +1,153 @@
+"""The NumPy types that flow between readers, models and evaluators.
+
+Boxes are x1 y1 x2 y2, in pixels from 0 of the upright original image.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from util.errors import UserError, nearest
+
+Array = npt.NDArray[Any]
+
+UNKNOWN = "unknown"
+
+
+def name_key(name: str) -> str:
+    """What two spellings of one class name have in common."""
+    return " ".join(name.split()).casefold()
+
+
+@dataclass(frozen=True)
+class ClassSplit:
+    """A benchmark's classes in order of introduction. Unknown is the index after the last."""
+
+    names: tuple[str, ...]
+    superclasses: tuple[str, ...]  # each class's superclass, by name
+    task_sizes: tuple[int, ...]
+    aliases: tuple[tuple[str, str], ...] = ()  # (another spelling, name)
+
+    @property
+    def unknown(self) -> int:
+        return len(self.names)
+
+    @property
+    def superclass_names(self) -> tuple[str, ...]:
+        """In order of introduction, so that the known ones always come first."""
+        return tuple(dict.fromkeys(self.superclasses))
+
+    @property
+    def superclass_of(self) -> tuple[int, ...]:
+        return tuple(map(self.superclass_names.index, self.superclasses))
+
+    def known(self, task: int) -> int:
+        """How many classes tasks 1 to `task` introduce."""
+        return sum(self.task_sizes[:task])
+
+    def introduced(self, task: int) -> range:
+        return range(self.known(task - 1), self.known(task))
+
+    def name(self, label: int) -> str:
+        return UNKNOWN if label == self.unknown else self.names[label]
+
+    @cached_property
+    def _labels(self) -> dict[str, int]:
+        labels = {name_key(name): label for label, name in enumerate(self.names)}
+        return labels | {name_key(other): labels[name_key(name)] for other, name in self.aliases}
+
+    def label(self, name: str, source: object) -> int:
+        """The index of a class, in any accepted spelling. `source` is the file that names it."""
+        try:
+            return self._labels[name_key(name)]
+        except KeyError:
+            raise UserError(
+                f"{source} names the class {name!r}, which this benchmark lacks"
+                f"{nearest(name, self._labels)}; correct the name or the benchmark"
+            ) from None
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One image and its objects, without the pixels."""
+
+    id: str
+    path: Path
+    size: tuple[int, int]  # width, height
+    boxes: Array = field(default_factory=lambda: np.zeros((0, 4), np.float32))
+    labels: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    difficult: Array = field(default_factory=lambda: np.zeros(0, bool))
+    source: str = ""
+
+    def select(self, keep: Array | slice) -> Self:
+        return replace(
+            self, boxes=self.boxes[keep], labels=self.labels[keep], difficult=self.difficult[keep]
+        )
+
+    def only(self, labels: range) -> Self:
+        """Drop the objects that a stage may not see."""
+        return self.select((self.labels >= labels.start) & (self.labels < labels.stop))
+
+
+def annotation_digest(samples: Iterable[Sample]) -> str:
+    """Changes with any id, size, box or label, but not when the files move."""
+    state = hashlib.sha256()
+    for sample in samples:
+        state.update(f"{sample.id} {sample.size} {len(sample.labels)}".encode())
+        for values in (sample.boxes.astype(np.float64), sample.labels, sample.difficult):
+            state.update(values.tobytes())
+    return state.hexdigest()[:16]
+
+
+@dataclass(frozen=True, slots=True)
+class Detections:
+    """What a detector found in one image, best first."""
+
+    boxes: Array  # (N, 4)
+    scores: Array  # (N,)
+    labels: Array  # (N,), indices into `classes`
+    classes: ClassSplit = field(repr=False)
+
+    @property
+    def names(self) -> list[str]:
+        return [self.classes.name(label) for label in self.labels.tolist()]
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def select(self, keep: Array | slice) -> Self:
+        return replace(
+            self, boxes=self.boxes[keep], scores=self.scores[keep], labels=self.labels[keep]
+        )
+
+
+class ImageIndex:
+    """Finds the images that a file refers to, by their id or, as COCO's files do, by a number."""
+
+    def __init__(self, samples: Iterable[Sample], source: object) -> None:
+        self.source = source
+        self.ids = {sample.id for sample in samples}
+        self.by_number: dict[int, list[str]] = {}
+        for stem in sorted(self.ids):
+            if stem.isdecimal():
+                self.by_number.setdefault(int(stem), []).append(stem)
+
+    def find(self, reference: object) -> str | None:
+        if isinstance(reference, str):
+            if reference in self.ids:
+                return reference
+            # "000005" is a name, and must not find COCO's image 5; "5" is a number in quotes.
+            reference = int(reference) if reference.isdecimal() and reference[0] != "0" else None
+        stems = self.by_number.get(reference, []) if isinstance(reference, int | float) else []  # type: ignore[call-overload]
+        if len(stems) > 1:
+            raise UserError(
+                f"{self.source}: image_id {reference} could be {stems[0]} or {stems[1]}; write "
+                "each image_id as the file's stem, in quotes"
+            )
+        return stems[0] if stems else None
