@@ -48,7 +48,8 @@ HOST_DEVICE Cell<Real> locate(Real u, Real v, int width, int height) {
   const Real x = u * width - Real(0.5), y = v * height - Real(0.5);
   const bool inside = (x >= -1) & (x < width) & (y >= -1) & (y < height);  // false for NaN
   const Real safe_x = inside ? x : Real(-1), safe_y = inside ? y : Real(-1);
-  const int left = int(safe_x) - (safe_x < 0), top = int(safe_y) - (safe_y < 0);
+  const int left = int(safe_x) - (safe_x < int(safe_x));  // a floor that vectorises
+  const int top = int(safe_y) - (safe_y < int(safe_y));
   return {left, top, safe_x - left, safe_y - top, Real(inside)};
 }
 
