@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -138,10 +138,12 @@ class Benchmark:
             samples = list({sample.id: sample for sample in samples}.values())
         return self._capped(self._checked(samples, pool, TEST_LISTS[self.name, repeats]), "test")
 
-    def test_list_name(self, split: str, repeats: bool) -> str:
-        if self.name == "scenes" or split != "test":
-            return split
-        return Path(TEST_LISTS[self.name, repeats].name).stem
+    def describe(self, samples: list[Sample], split: str, repeats: bool) -> dict[str, Any]:
+        """How a result names the images that it was measured on."""
+        if self.name != "scenes" and split == "test":
+            split = Path(TEST_LISTS[self.name, repeats].name).stem
+        listed = {"list": split, "images": len(samples), "list_digest": list_digest(samples)}
+        return {"benchmark": self.name, "subset": self.is_partial} | listed
 
     def earlier_images(self, ids: list[str], task: int) -> list[Sample]:
         """Find replay images among the training images of tasks 1 to `task`."""

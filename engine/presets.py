@@ -65,7 +65,9 @@ def tiny(benchmark: str) -> Config:
             denoise_superclass_per_layer=True,
             local_denoising_divisor=False,
         ),
-        pseudo=PseudoLabelConfig(cue="normals" if drawn else "rgb", pseudo_count=5),
+        pseudo=PseudoLabelConfig(
+            cue="normals" if drawn else "rgb", pseudo_count=5, pseudo_score=0.45, pseudo_iou=0.3
+        ),
         proposals=ProposalConfig(
             backbone="tiny",
             backbone_weights="none",
@@ -73,8 +75,8 @@ def tiny(benchmark: str) -> Config:
             hidden=128,
             finest_stride=8,
             levels=1 if drawn else 3,
-            anchor_scale=3,
-            anchor_samples=32,
+            anchor_scale=4,
+            anchor_samples=8,  # more would draw the unknown objects as negatives
             per_level=24,
             region_samples=32,
             pool=4,

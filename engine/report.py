@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datasets.open_world import Benchmark, list_digest
+from datasets.open_world import Benchmark
 from engine.calibration import shown
 from engine.checkpoint import Checkpoint
 from engine.checks import check_images
@@ -159,15 +159,12 @@ def evaluate_task(
             )
             for scoring in model.scorings
         }
-        record = {"format": FORMAT, "benchmark": benchmark.name, "task": task}
-        record |= {"method": config.model.method, "subset": benchmark.is_partial}
+        record = {"format": FORMAT, "method": config.model.method, "task": task}
+        record |= benchmark.describe(samples, settings.eval_on, settings.test_list == "repeats")
         record |= by_scoring[settings.scoring] | {"by_scoring": by_scoring}
         record["evaluation"] = asdict(settings) | {
             "key": key,
             "threshold": float(model.threshold) if config.model.method == "o1o" else None,
-            "list": benchmark.test_list_name(settings.eval_on, settings.test_list == "repeats"),
-            "images": len(samples),
-            "list_digest": list_digest(samples),
             "short_side": config.images.short_side,
             "precision": hardware.precision,
             "versions": versions(),

@@ -46,7 +46,7 @@ def paper_table(records: Sequence[Mapping[str, Any]]) -> Table:
     places = [place for place, (task, _) in enumerate(PAPER_COLUMNS) if task in by_task]
     columns = [PAPER_COLUMNS[place] for place in places]
     table = [["Method", *(f"T{task} {TITLES[name]}" for task, name in columns)]]
-    lists = {"" if record["subset"] else record["evaluation"]["list"] for record in records}
+    lists = {"" if record["subset"] else record["list"] for record in records}
     for method, figures in TABLE_1.get(lists.pop() if len(lists) == 1 else "", {}).items():
         table.append([f"{method} (published)", *(figures.split()[place] for place in places)])
     for scoring in dict.fromkeys([records[0]["evaluation"]["scoring"], "paper"]):
@@ -66,11 +66,11 @@ def notes(metrics: Mapping[str, Any]) -> list[str]:
 
 
 def caption(record: Mapping[str, Any]) -> str:
-    evaluation = record["evaluation"]
-    subset = "a SUBSET of " if record["subset"] else ""
+    subset = "a subset of " if record["subset"] else ""
+    scoring = f", {record['evaluation']['scoring']} scoring" if "evaluation" in record else ""
     return (
-        f"{record['benchmark']}: {evaluation['images']:,} images, {subset}list {evaluation['list']} "
-        f"(digest {evaluation['list_digest']}), {evaluation['scoring']} scoring"
+        f"{record['benchmark']}: {record['images']:,} images, {subset}list {record['list']} "
+        f"(digest {record['list_digest']}){scoring}"
     )
 
 

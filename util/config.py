@@ -18,10 +18,10 @@ C = TypeVar("C")
 class Parser(argparse.ArgumentParser):
     """Reports a wrong flag in one line, and takes no abbreviations (torchrun would claim some)."""
 
-    def __init__(self, description: str | None) -> None:
+    def __init__(self, description: str | None, arguments: str = "") -> None:
         super().__init__(
             description=description,
-            usage="%(prog)s [flags]",
+            usage=f"%(prog)s [flags] {arguments}",
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
