@@ -59,6 +59,12 @@ _SUPERCATEGORIES = {  # COCO's own: the paper's grouping D
     "food": _FOOD,
     "indoor": _INDOOR,
 }
+_OFFICIAL_ORDER = {  # of the superclass columns in the authors' checkpoints
+    "mowod": "animal vehicle person furniture electronic kitchen accessory appliance outdoor "
+    "sports food indoor",
+    "sowod": "animal vehicle person accessory appliance furniture outdoor food sports electronic "
+    "indoor kitchen",
+}
 # The paper names the groups of B and C but not their members: these are our reading of the names.
 _GROUPINGS = {
     ("mowod", "B"): {
@@ -106,6 +112,6 @@ def coco_classes(benchmark: str, grouping: str = "D") -> ClassSplit:
     if grouping == "A":
         living = _names(f"{_ANIMALS}, person")
         group_of = {name: "living beings" if name in living else "objects" for name in names}
-    return ClassSplit(
-        names, tuple(map(group_of.__getitem__, names)), tuple(map(len, tasks)), _ALIASES
-    )
+    superclasses, sizes = tuple(group_of[name] for name in names), tuple(map(len, tasks))
+    order = tuple(_OFFICIAL_ORDER[benchmark].split()) if grouping == "D" else ()
+    return ClassSplit(names, superclasses, sizes, _ALIASES, order)

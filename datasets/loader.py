@@ -1,4 +1,4 @@
-"""Sampling, sharding and collation. The order and the augmentation depend on seed and step alone."""
+"""Sampling, sharding and collation. Order and augmentation depend on seed and step alone."""
 
 from collections.abc import Sequence
 from functools import lru_cache

@@ -37,7 +37,7 @@ class DataConfig:
 
 class Published(NamedTuple):
     name: str
-    count: int
+    lines: int
     digest: str
 
 
@@ -122,7 +122,7 @@ class Benchmark:
         )
 
     def test(self, split: str = "test", repeats: bool = False) -> list[Sample]:
-        """`repeats` gives M-OWOD's older list, which has an image once for each task that it shows."""
+        """`repeats` gives M-OWOD's older list, which has an image once for each of its tasks."""
         if repeats and self.name != "mowod":
             raise UserError("only mowod has a test list with repeats; drop --test-list")
         if self.name == "scenes":
@@ -234,16 +234,16 @@ class Benchmark:
     ) -> list[Sample]:
         """The derived list if it is the published one, else the published one."""
         found = len(samples), list_digest(samples)
-        if self.config.subset or found == (published.count, published.digest):
+        if self.config.subset or found == (published.lines, published.digest):
             return samples
         ids = []
-        if len(samples) > published.count // 2:
+        if len(samples) > published.lines // 2:
             say(f"the derived list differs from {published.name}; using the official one")
             ids = official_list(published.name, published.digest)
         by_id = {sample.id: sample for sample in pool}
         if not ids or set(ids) - by_id.keys():
             raise UserError(
                 f"{self.root} gives {len(samples):,} images for {Path(published.name).stem}, not "
-                f"the {published.count:,} published ones; complete the download, or pass --subset"
+                f"the {published.lines:,} published ones; complete the download, or pass --subset"
             )
         return [by_id[image_id] for image_id in ids]

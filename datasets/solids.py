@@ -22,7 +22,7 @@ class Part:
     limit: float = 1.0
 
     def cast(self, origins: Array, direction: Array) -> tuple[Array, Array]:
-        """Where parallel rays from (3, P) origins enter (inf if they miss), and the normal there."""
+        """Where parallel rays from (3, P) origins enter (inf on a miss), and the normal there."""
         count = origins.shape[1]
         enter, leave = np.full(count, -np.inf), np.full(count, np.inf)
         normals = np.zeros_like(origins)

@@ -35,7 +35,10 @@ class Checkpoint:
     provenance: dict[str, Any] = field(default_factory=dict)
 
     def save(self) -> None:
-        content = {"method": self.config.model.method, "config": to_flat_dict(self.config)}
+        content: dict[str, Any] = {
+            "method": self.config.model.method,
+            "config": to_flat_dict(self.config),
+        }
         content |= {"flags": self.flags, "classes": asdict(self.classes), "task": self.task}
         content |= {"model": self.weights, "provenance": self.provenance}
         save(
@@ -47,7 +50,7 @@ class Checkpoint:
     def digest(self) -> str:
         state = hashlib.sha256()
         for name in sorted(self.weights):
-            state.update(self.weights[name].cpu().contiguous().flatten().view(torch.uint8).numpy())
+            state.update(self.weights[name].cpu().numpy().tobytes())
         return state.hexdigest()[:16]
 
     def require(self, benchmark: str | None, task: int | None) -> None:

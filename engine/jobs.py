@@ -35,9 +35,9 @@ def _starting_point(command: Command, flags: dict[str, Any]) -> tuple[int, Check
         start = load_checkpoint(output / f"task{task - 1}")
     else:
         raise UserError(
-            f"task {task} starts from {output / f'task{task - 1}'}, which is not trained; first run "
-            f"`torchrun main_open_world.py --task {task - 1} --output {shlex.quote(str(output))}` "
-            "with the same other flags"
+            f"task {task} starts from {output / f'task{task - 1}'}, which is not trained; first "
+            f"run `torchrun main_open_world.py --task {task - 1} --output "
+            f"{shlex.quote(str(output))}` with the same other flags"
         )
     start.require(flags.get("benchmark"), max(1, task - 1))
     return task, start
@@ -52,7 +52,8 @@ def run_task(command: Command, flags: dict[str, Any], hardware: Hardware) -> Non
     flags = command.with_benchmark(inherited | flags)
     config, folder = make_config(flags, task), command.output_folder(flags) / f"task{task}"
     say(
-        f"{flags['benchmark']}, task {task}: {config.model.method}, preset {config.run.preset}, in {folder}"
+        f"{flags['benchmark']}, task {task}: {config.model.method}, preset {config.run.preset}, "
+        f"in {folder}"
     )
     if task > 1 and config.data.grouping != "D":
         raise UserError(
@@ -65,9 +66,13 @@ def run_task(command: Command, flags: dict[str, Any], hardware: Hardware) -> Non
     _print_task(record, folder)
 
 
+def _scoring(record: dict[str, Any]) -> str:
+    return f"{record['evaluation']['scoring']} scoring"
+
+
 def _print_task(record: dict[str, Any], folder: Path) -> None:
     sources = record["by_source"] if len(record["by_source"]) > 1 else {}
-    table = metrics_table({f"task {record['task']}": record} | sources)
+    table = metrics_table({f"task {record['task']}": record} | sources, _scoring(record))
     say("\n".join(["", caption(record), markdown(table), *notes(record)]))
     say(f"Results: {folder}    Pictures: {folder / 'figures'}")
     say(f"Curves: tensorboard --logdir {shlex.quote(str(folder / 'tensorboard'))}")
@@ -125,7 +130,9 @@ def evaluate_tasks(command: Command, flags: dict[str, Any], hardware: Hardware) 
         records.setdefault(output / f"results-{benchmark.name}", []).append(record)
     for stem, own in records.items():
         own.sort(key=lambda record: record["task"])
-        details = metrics_table({f"task {record['task']}": record for record in own})
+        details = metrics_table(
+            {f"task {record['task']}": record for record in own}, _scoring(own[0])
+        )
         tables = {stem: paper_table(own), stem.with_name(f"{stem.name}-details"): details}
         say(f"\n{caption(own[0])}")
         for path, table in tables.items():

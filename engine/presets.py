@@ -40,7 +40,7 @@ def released_prob(benchmark: str, task: int) -> Config:
 
 
 def tiny(benchmark: str) -> Config:
-    """Small enough for two CPU cores. Its settings were chosen on the validation split of scenes."""
+    """Small enough for two CPU cores. Its settings were chosen on scenes' validation split."""
     drawn = benchmark == "scenes"
     schedule = Schedule(10, 16, 2e-3, None, (), cosine=True, warmup=50, weight_decay=0.05, clip=1)
     return Config(

@@ -47,7 +47,7 @@ def _train_and_propose(
     network.to(hardware.device)
     recolour = config.images.recolour and cue == "rgb"
     images = replace(config.images, train_sides=(), crop=False, recolour=recolour)
-    usable = [s.select((s.boxes[:, 2:] - s.boxes[:, :2] >= 1).all(1)) for s in pictures]
+    usable = [s.select((s.boxes[:, 2:] - s.boxes[:, :2]).min(1) >= 1) for s in pictures]
     usable = [sample for sample in usable if len(sample.labels) and min(sample.size) >= 32]
     if not usable:
         raise UserError("no training image has a known box to learn proposals from; use --cue none")
@@ -69,7 +69,12 @@ def _proposals(
     pictures: list[Sample], config: Config, hardware: Hardware, folder: Path
 ) -> list[Proposals]:
     """Runs that differ only in the detector share them, through the cache."""
-    recipe = [config.pseudo.cue, config.proposals, config.train_proposals, config.images]
+    recipe: list[object] = [
+        config.pseudo.cue,
+        config.proposals,
+        config.train_proposals,
+        config.images,
+    ]
     recipe += [config.run.seed, config.run.max_steps, hardware.precision]
     key = digest([*recipe, annotation_digest(pictures), *(file_stamp(s.path) for s in pictures)])
     path = cache_folder() / f"proposals-v{VERSION}" / f"{key}.pt"

@@ -1,4 +1,4 @@
-"""The evaluation stage: one pass over the test images gives every scoring's metrics, and figures."""
+"""The evaluation stage: one pass over the images gives every scoring's metrics, and figures."""
 
 import platform
 from collections.abc import Sequence
@@ -22,6 +22,7 @@ from evaluation.figures import draw_across_tasks, draw_images, plot_embeddings, 
 from evaluation.open_world import evaluate
 from evaluation.results import as_written, read_detections, write_detections
 from models.deformable_detr import DeformableDETR
+from models.o1o import O1O
 from oddspot import __version__
 from util.batch import Batch
 from util.distributed import agreed
@@ -164,7 +165,7 @@ def evaluate_task(
         record |= by_scoring[settings.scoring] | {"by_scoring": by_scoring}
         record["evaluation"] = asdict(settings) | {
             "key": key,
-            "threshold": float(model.threshold) if config.model.method == "o1o" else None,
+            "threshold": float(model.threshold) if isinstance(model, O1O) else None,
             "short_side": config.images.short_side,
             "precision": hardware.precision,
             "versions": versions(),

@@ -58,9 +58,7 @@ def train_task(
     replayed = [sample.only(known) for sample in benchmark.earlier_images(earlier, task)]
     check_images(replayed)
     everything = list({sample.id: sample for sample in samples + replayed}.values())
-    say(
-        f"{len(samples):,} training images, {len(known)} known classes, {len(introduced)} of them new"
-    )
+    say(f"{len(samples):,} training images, {len(known)} known classes ({len(introduced)} new)")
 
     # 1. Pseudo-labels
     proposals = given_proposals(config, task, everything)

@@ -117,7 +117,8 @@ def _mean_losses(
         step, name, images = min(faults)
         raise UserError(
             f"the {name} loss is not finite at step {step + 1} of stage {stage}, on images "
-            f"{', '.join(images)}; the last good checkpoint stays. Try a lower rate in a new --output"
+            f"{', '.join(images)}; the last good checkpoint stays. Try a lower rate, in "
+            "a new --output"
         )
     return {name: sum(means[index] for _, means in shares) for index, name in enumerate(names)}
 

@@ -91,3 +91,15 @@ def plot_losses(
         axes.semilogy(nonpositive="mask")
         axes.legend(fontsize="small", ncols=2, frameon=False)
     _save(path, figure)
+
+
+def plot_trade_off(path: Path, rows: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
+    """Known mAP against U-Recall: each row's runs, and their mean."""
+    figure, (axes,) = _figure(1)
+    for title, runs in rows.items():
+        points = np.array([(run["unknown_recall"] or 0, run["map_both"]) for run in runs])
+        (mean,) = axes.plot(*points.mean(0), "o", label=title)
+        axes.plot(*points.T, ".", color=mean.get_color(), alpha=0.4)
+    axes.set(xlabel="U-Recall", ylabel="known mAP")
+    figure.legend(loc="outside right center", frameon=False)
+    _save(path, figure)

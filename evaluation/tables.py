@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 from evaluation.published import TABLE_1
@@ -40,6 +41,23 @@ def metrics_table(rows: Mapping[str, Mapping[str, Any]], corner: str = "") -> Ta
     return [[corner, *TITLES.values()], *body]
 
 
+def spread_table(rows: Mapping[str, Sequence[Mapping[str, Any]]]) -> Table:
+    """Each row's mean over its runs, with their standard deviation if there are several."""
+    names = ("unknown_recall", "map_both", "unknown_recall_at_10", "unknown_ap")
+
+    def summary(name: str, values: list[Any]) -> str:
+        if None in values or len(values) == 1:
+            return cell(name, values[0])
+        return f"{cell(name, fmean(values))} ± {cell(name, stdev(values))}"
+
+    table = [["", "Seeds", *(TITLES[name] for name in names)]]
+    for title, runs in rows.items():
+        table.append(
+            [title, str(len(runs)), *(summary(n, [run[n] for run in runs]) for n in names)]
+        )
+    return table
+
+
 def paper_table(records: Sequence[Mapping[str, Any]]) -> Table:
     """The paper's Table 1 for these tasks' results, with its rows if they are comparable."""
     by_task = {record["task"]: record for record in records}
@@ -67,10 +85,9 @@ def notes(metrics: Mapping[str, Any]) -> list[str]:
 
 def caption(record: Mapping[str, Any]) -> str:
     subset = "a subset of " if record["subset"] else ""
-    scoring = f", {record['evaluation']['scoring']} scoring" if "evaluation" in record else ""
     return (
         f"{record['benchmark']}: {record['images']:,} images, {subset}list {record['list']} "
-        f"(digest {record['list_digest']}){scoring}"
+        f"(digest {record['list_digest']})"
     )
 
 

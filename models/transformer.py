@@ -105,8 +105,8 @@ class EncoderLayer(Layer):
 
     def forward(self, x: Tensor, position: Tensor, reference: Tensor, levels: Levels) -> Tensor:
         x = self.norm1(x + self.drop(self.self_attn(x + position, reference, x, levels)))
-        x = self.norm2(x + self.feed_forward(x))
-        return x
+        output: Tensor = self.norm2(x + self.feed_forward(x))
+        return output
 
 
 class DecoderLayer(Layer):
@@ -142,8 +142,8 @@ class DecoderLayer(Layer):
     ) -> Tensor:
         h = self.norm2(h + self.drop(self.attend_to_queries(h, position, visible)))
         h = self.norm1(h + self.drop(self.cross_attn(h + position, reference, tokens, levels)))
-        h = self.norm3(h + self.feed_forward(h))
-        return h
+        output: Tensor = self.norm3(h + self.feed_forward(h))
+        return output
 
 
 def _initialise(module: nn.Module) -> None:

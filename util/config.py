@@ -86,11 +86,14 @@ def add_flags(
         if isinstance(default, tuple):
             default = " ".join(map(str, default)) or "none"
         shown = "" if default is None else f" (default: {default})"
+        options = _flag_options(kind)
+        if metavar:
+            options["metavar"] = metavar[0]
         group.add_argument(
             "--" + (prefix + name).replace("_", "-"),
             default=argparse.SUPPRESS,
             help=(text + shown).replace("%", "%%"),
-            **_flag_options(kind) | ({"metavar": metavar[0]} if metavar else {}),
+            **options,
         )
 
 

@@ -44,7 +44,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 def read_image(path: Path, annotated_size: tuple[int, int] | None = None) -> Image.Image:
-    """Decode upright, unless the annotated size shows that boxes were drawn on the stored pixels."""
+    """Decode upright, unless the annotated size shows that the boxes are on the stored pixels."""
     with opened(path) as image:
         if image.size != annotated_size:
             ImageOps.exif_transpose(image, in_place=True)

@@ -33,6 +33,7 @@ class ClassSplit:
     superclasses: tuple[str, ...]  # each class's superclass, by name
     task_sizes: tuple[int, ...]
     aliases: tuple[tuple[str, str], ...] = ()  # (another spelling, name)
+    superclass_order: tuple[str, ...] = ()  # where it is not that of their first classes
 
     @property
     def unknown(self) -> int:
@@ -41,7 +42,7 @@ class ClassSplit:
     @property
     def superclass_names(self) -> tuple[str, ...]:
         """In order of introduction, so that the known ones always come first."""
-        return tuple(dict.fromkeys(self.superclasses))
+        return self.superclass_order or tuple(dict.fromkeys(self.superclasses))
 
     @property
     def superclass_of(self) -> tuple[int, ...]:
@@ -133,7 +134,7 @@ class ImageIndex:
     def __init__(self, samples: Iterable[Sample], source: object) -> None:
         self.source = source
         self.ids = {sample.id for sample in samples}
-        self.by_number: dict[int, list[str]] = {}
+        self.by_number: dict[object, list[str]] = {}
         for stem in sorted(self.ids):
             if stem.isdecimal():
                 self.by_number.setdefault(int(stem), []).append(stem)
@@ -144,7 +145,7 @@ class ImageIndex:
                 return reference
             # "000005" is a name, and must not find COCO's image 5; "5" is a number in quotes.
             reference = int(reference) if reference.isdecimal() and reference[0] != "0" else None
-        stems = self.by_number.get(reference, []) if isinstance(reference, int | float) else []  # type: ignore[call-overload]
+        stems = self.by_number.get(reference, [])
         if len(stems) > 1:
             raise UserError(
                 f"{self.source}: image_id {reference} could be {stems[0]} or {stems[1]}; write "

@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# The paper's Table 1: all four tasks of a benchmark (default: mowod), then their table.
+#   bash scripts/all_tasks.sh --benchmark sowod --data /datasets
+source "$(dirname "$0")/common.sh"
+experiment '' mowod "$@"
+[[ $output == "runs/$benchmark/" ]] || flags+=(--output "$output")  # else it depends on --method
+for task in 1 2 3 4; do
+    open_world --task "$task" "${flags[@]}"
+done
+open_world --eval "${flags[@]}"

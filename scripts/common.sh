@@ -1,0 +1,70 @@
+# Sourced by the other scripts. They stop at the first error.
+#   PYTHON   the interpreter (default: the checkout's .venv, else python3)
+#   NPROC    processes on this node (default: one for each GPU, or 1)
+#   LAUNCH   torchrun's own flags, for several nodes (default: --standalone)
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+if [[ -z ${PYTHON:-} ]]; then
+    PYTHON=python3
+    [[ ! -x $root/.venv/bin/python ]] || PYTHON=$root/.venv/bin/python
+fi
+
+# Create .venv, and install a requirements file unless that is done.
+install() {
+    local python=$PYTHON stamp=$root/.venv/installed-${1//\//-}
+    PYTHON=$root/.venv/bin/python
+    [[ -x $PYTHON ]] || "$python" -m venv "$root/.venv"
+    if ! cat "$root/requirements.txt" "$root/$1" | cmp -s - "$stamp"; then
+        "$PYTHON" -m pip install --disable-pip-version-check -r "$root/$1"
+        cat "$root/requirements.txt" "$root/$1" > "$stamp"
+    fi
+}
+
+# torchrun main_open_world.py, with these flags.
+open_world() {
+    if [[ -z ${NPROC:-} ]]; then
+        NPROC=1
+        if command -v nvidia-smi > /dev/null; then
+            NPROC=$("$PYTHON" -c 'import torch; print(max(1, torch.cuda.device_count()))')
+        fi
+    fi
+    # shellcheck disable=SC2086
+    "$PYTHON" -m torch.distributed.run ${LAUNCH:---standalone} --nproc-per-node "$NPROC" \
+        "$root/main_open_world.py" "$@"
+}
+
+# Sets `flags`, `benchmark` and `output`. Arguments: the experiment, its benchmark, the user's flags.
+experiment() {
+    local name=$1
+    benchmark=$2 output='' flags=()
+    shift 2
+    while (($#)); do
+        case $1 in
+            --benchmark | --output) printf -v "${1#--}" %s "${2:?$1 needs a value}" && shift ;;
+            --benchmark=*) benchmark=${1#*=} ;;
+            --output=*) output=${1#*=} ;;
+            *) flags+=("$1") ;;
+        esac
+        shift
+    done
+    output=${output:-runs/$benchmark/$name}
+    # The paper's maps. A --geometry among the user's flags comes later, and so wins.
+    [[ $benchmark == scenes ]] || flags=(--geometry omnidata ${flags[@]+"${flags[@]}"})
+    flags=(--benchmark "$benchmark" ${flags[@]+"${flags[@]}"})
+}
+
+# One row of an ablation: task 1 for each of SEEDS. Arguments: the row's name, and its flags.
+rows=()
+row() {
+    rows+=("$1")
+    for seed in ${SEEDS:-42}; do
+        open_world --task 1 --seed "$seed" --scoring paper "${flags[@]}" "${@:2}" \
+            --output "$output/$1/seed$seed"
+    done
+}
+
+# Print and write the table of the rows so far. Of several nodes, the first one does.
+tabulate() {
+    [[ ${SLURM_NODEID:-0} == 0 ]] || return 0
+    PYTHONPATH=$root "$PYTHON" -m scripts.tabulate "$@" "$output" "${rows[@]}"
+}

@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Install, then train and evaluate task 1 on the built-in scenes. Needs no data, weights or GPU.
+source "$(dirname "$0")/common.sh"
+cd "$root"
+install requirements.txt
+export PYTHON NPROC=1
+open_world --task 1 "$@" --benchmark scenes
+bash run_eval.sh "$@" --benchmark scenes
