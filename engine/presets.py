@@ -42,7 +42,7 @@ def released_prob(benchmark: str, task: int) -> Config:
 def tiny(benchmark: str) -> Config:
     """Small enough for two CPU cores. Its settings were chosen on scenes' validation split."""
     drawn = benchmark == "scenes"
-    schedule = Schedule(10, 16, 2e-3, None, (), cosine=True, warmup=50, weight_decay=0.05, clip=1)
+    schedule = Schedule(9, 8, 3e-3, None, (), cosine=True, warmup=50, weight_decay=0.05, clip=1)
     return Config(
         train=schedule,
         evaluation=EvaluationConfig(scoring="objectness"),
@@ -51,17 +51,19 @@ def tiny(benchmark: str) -> Config:
             backbone="tiny",
             backbone_weights="none",
             width=64,
-            heads=4,
+            heads=8,
             levels=1 if drawn else 3,
             encoder_layers=0,
-            decoder_layers=2,
+            decoder_layers=3,
             feedforward=128,
-            queries=25,
+            queries=16 if drawn else 50,
         ),
         loss=LossConfig(
+            l1_weight=3,
+            giou_weight=1,
             detach_objectness=False,
             dropout=0,
-            denoising_groups=3,
+            denoising_groups=2,
             denoise_superclass_per_layer=True,
             local_denoising_divisor=False,
         ),
@@ -81,7 +83,7 @@ def tiny(benchmark: str) -> Config:
             region_samples=32,
             pool=4,
         ),
-        train_proposals=replace(schedule, epochs=1.5, batch_size=8, warmup=20),
+        train_proposals=replace(schedule, epochs=1.5, lr=2e-3, warmup=20),
         train_later=replace(schedule, epochs=8, lr=1e-3),
         replay=ReplayConfig(
             replay_caps=(300, 500, 650, 800) if drawn else ReplayConfig.replay_caps

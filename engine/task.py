@@ -46,7 +46,7 @@ def train_task(
     claim(folder, _identity(config, samples, start))
     if agreed((folder / FILE_NAME).exists()):
         say(f"{folder} is already trained")
-        return load_checkpoint(folder)
+        return _finished(folder)
 
     # Whatever can be wrong with the inputs shows before any training.
     check_images(samples)
@@ -97,9 +97,15 @@ def train_task(
         provenance = _provenance(config, schedule.batch_size, samples, hardware)
         state = model.state_dict(), moments, exemplars, provenance
         Checkpoint(folder / FILE_NAME, config, flags, classes, task, *state).save()
-        shutil.rmtree(folder / "stages")
+    return _finished(folder)
+
+
+def _finished(folder: Path) -> Checkpoint:
     barrier()
-    return load_checkpoint(folder)
+    checkpoint = load_checkpoint(folder)
+    if is_first():
+        shutil.rmtree(folder / "stages", ignore_errors=True)
+    return checkpoint
 
 
 def _identity(config: Config, samples: list[Sample], start: Checkpoint | None) -> dict[str, Any]:

@@ -162,7 +162,7 @@ class DeformableDETR(nn.Module):
         return losses | box_losses(outputs["boxes"], goals, self.loss)
 
     def denoising_losses(self, outputs: Outputs, goals: Goals) -> dict[str, Tensor]:
-        """These span every column: nothing else trains O1O's unknown logit, which matching reads."""
+        """These span every column: they alone train O1O's unknown logit, which matching reads."""
         loss = class_loss(outputs["class"], goals.labels, goals.matched[..., None], goals.divisor)
         losses = {"class": self.loss.class_weight * loss}
         return losses | box_losses(outputs["boxes"], goals, self.loss)

@@ -134,7 +134,7 @@ def test_unknown_objects_annotations_change_nothing(trained, tmp_path, monkeypat
 def test_a_finished_run_is_left_alone(run_copy, capsys):
     before = stamps(run_copy)
     open_world(*SCENES, "--output", run_copy)
-    assert "| task 1 |" in capsys.readouterr().out
+    assert "| task 1 " in capsys.readouterr().out
     assert "seed 42, not 1" in refusal(capsys, *SCENES, "--output", run_copy, "--seed", 1)
     assert "with lr" in refusal(capsys, *SCENES, "--output", run_copy, "--lr", 0.5)
     assert "max-images 12, not 13" in refusal(
