@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from torch.utils.flop_counter import FlopCounterMode
 
 from datasets.coco_classes import coco_classes
 from datasets.loader import collate
@@ -28,6 +29,7 @@ from engine.train import Optimisation
 from evaluation.tables import markdown
 from models.backbone import Normalize
 from models.criterion import relative_targets
+from models.layers import Linear
 from util.batch import Batch
 from util.config import Parser
 from util.process import keep_freed_memory
@@ -99,6 +101,16 @@ def seconds(work: Callable[[Batch], None], batch: Batch) -> float:
     return time.perf_counter() - start
 
 
+def floor_seconds(work: Callable[[Batch], None], batch: Batch) -> float:
+    """The time of the work's matrix arithmetic alone, at the best rate of a large product."""
+    with FlopCounterMode(display=False) as counter:
+        work(batch)
+    layer, x = Linear(1024, 1024).to(batch.images.device), batch.images.new_ones(4096, 1024).float()
+    with torch.no_grad():
+        best = min(seconds(lambda _: layer(x), batch) for _ in range(10))
+    return counter.get_total_flops() / (2 * 4096 * 1024 * 1024) * best
+
+
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--repeats", type=int, default=3, help="after one warm-up (default: 3)")
@@ -108,14 +120,15 @@ def main() -> None:
     hardware = Hardware(Machine(args.device, "fp32"))
     sides = Peer(hardware), Ours(hardware)
     step_shape = (6, 800, 1333) if hardware.on_gpu else (2, 480, 640)
-    table = [["Work", "transformers (s)", "oddspot (s)", "Ratio"]]
+    table = [["Work", "transformers (s)", "oddspot (s)", "Ratio", "Our arithmetic floor (s)"]]
     for work, shape in (("infer", (1, 800, 1066)), ("infer", (1, 480, 640)), ("step", step_shape)):
         batch = random_batch(*shape).to(hardware.device)
         turns = range(args.repeats + 1)
         times = [[seconds(getattr(side, work), batch) for side in sides] for _ in turns]
         peer, ours = map(median, zip(*times[1:], strict=True))
+        floor = floor_seconds(getattr(sides[1], work), batch)
         title = f"{work}, {' x '.join(map(str, shape))}"
-        table.append([title, f"{peer:.3f}", f"{ours:.3f}", f"{peer / ours:.2f}x"])
+        table.append([title, f"{peer:.3f}", f"{ours:.3f}", f"{peer / ours:.2f}x", f"{floor:.3f}"])
     cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     where = torch.cuda.get_device_name() if hardware.on_gpu else cpu
     print(f"{where}, {torch.get_num_threads()} threads, torch {torch.__version__}, ", end="")

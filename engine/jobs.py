@@ -45,7 +45,8 @@ def _starting_point(command: Command, flags: dict[str, Any]) -> tuple[int, Check
 
 def run_task(command: Command, flags: dict[str, Any], hardware: Hardware) -> None:
     task, start = _starting_point(command, flags)
-    inherited = dict(start.flags) if start else {}
+    # The model comes whole from the checkpoint, since a preset may have changed in the meantime.
+    inherited = start.flags | asdict(start.config.model) if start else {}
     if "{task}" not in inherited.get("pseudo_labels", "{task}") and "pseudo_labels" not in flags:
         del inherited["pseudo_labels"]  # that file was for the earlier task
     inherited.pop("threshold", None)

@@ -7,34 +7,61 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-LARGE_PRODUCT = (
-    2**26
-)  # multiplications; below this, preparing a convolution costs more than it saves
+LARGE_PRODUCT = 2**26  # multiplications; below this, preparing a convolution costs too much
+
+
+def _is_large(x: Tensor, layer: nn.Linear) -> bool:
+    """If so, the product runs as a 1 x 1 convolution: oneDNN beats the BLAS on AMD cores."""
+    return x.is_cpu and x.numel() * layer.out_features >= LARGE_PRODUCT
+
+
+def _as_pixels(x: Tensor) -> Tensor:
+    return x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)  # channels-last
+
+
+def _as_rows(pixels: Tensor, like: Tensor) -> Tensor:
+    return pixels.permute(0, 2, 3, 1).reshape(*like.shape[:-1], -1)
+
+
+def _kept(shape: torch.Size, dropout: float) -> Tensor:
+    """A uint8 mask from 16 random bits an element: PyTorch's own draws are far slower on a CPU."""
+    generator = np.random.SFC64(int(torch.randint(2**62, ())))
+    draws = generator.random_raw(shape.numel() // 4 + 1).view(np.uint16)[: shape.numel()]
+    return torch.from_numpy((draws >= round(dropout * 2**16)).view(np.uint8)).view(shape)
 
 
 class Linear(nn.Linear):
-    """On a CPU, a large product runs as a 1 x 1 convolution: oneDNN beats the BLAS on AMD cores."""
-
     def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu or x.numel() * self.out_features < LARGE_PRODUCT:
+        if not _is_large(x, self):
             return F.linear(x, self.weight, self.bias)
-        pixels = x.reshape(1, 1, -1, self.in_features).permute(0, 3, 1, 2)  # channels-last
-        pixels = F.conv2d(pixels, self.weight[:, :, None, None], self.bias)
-        return pixels.permute(0, 2, 3, 1).reshape(*x.shape[:-1], self.out_features)
+        return _as_rows(F.conv2d(_as_pixels(x), self.weight[:, :, None, None], self.bias), x)
 
 
 class Dropout(nn.Dropout):
-    """On a CPU, spends 16 random bits on an element: PyTorch's own draws are far slower."""
-
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or self.p == 0:
             return x
         if not x.is_cpu:
             return F.dropout(x, self.p)
-        generator = np.random.SFC64(int(torch.randint(2**62, ())))
-        draws = generator.random_raw(x.numel() // 4 + 1).view(np.uint16)[: x.numel()]
-        kept = torch.from_numpy((draws >= round(self.p * 2**16)).view(np.uint8)).view(x.shape)
-        return x * kept.to(x.dtype).mul_(1 / (1 - self.p))
+        return x * _kept(x.shape, self.p).to(x.dtype).mul_(1 / (1 - self.p))
+
+
+def feed_forward(x: Tensor, first: Linear, second: Linear, drop: Dropout) -> Tensor:
+    """second(drop(relu(first(x)))), with one hidden tensor in place of four if it is large."""
+    if not _is_large(x, first):
+        output: Tensor = second(drop(first(x).relu()))
+        return output
+    hidden, weight = (
+        F.conv2d(_as_pixels(x), first.weight[:, :, None, None], first.bias),
+        second.weight,
+    )
+    if drop.training and drop.p:
+        # Autograd need not know: the ReLU passes no gradient to what is zero.
+        rows = hidden.detach()[0, :, 0].T
+        for part in rows.split(256):  # so that the mask stays in the cache
+            part.mul_(_kept(part.shape, drop.p))
+        weight = weight / (1 - drop.p)
+    return _as_rows(F.conv2d(hidden.relu_(), weight[:, :, None, None], second.bias), x)
 
 
 class MLP(nn.Module):

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.config import ModelConfig
-from models.layers import MLP, Dropout, Linear, logit
+from models.layers import MLP, Dropout, Linear, feed_forward, logit
 from models.ops.deform_attn import deform_attn
 
 
@@ -93,8 +93,7 @@ class Layer(nn.Module):
         self.drop = Dropout(dropout)
 
     def feed_forward(self, x: Tensor) -> Tensor:
-        hidden = F.relu(self.linear1(x), inplace=not x.requires_grad)
-        output: Tensor = self.drop(self.linear2(self.drop(hidden)))
+        output: Tensor = self.drop(feed_forward(x, self.linear1, self.linear2, self.drop))
         return output
 
 

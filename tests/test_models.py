@@ -20,7 +20,7 @@ from engine.train import Optimisation
 from models.backbone import RGB_STATISTICS, build_backbone, load_pretrained
 from models.criterion import Goals, giou, relative_targets, to_corners
 from models.denoising import noised_queries
-from models.layers import Dropout, Linear
+from models.layers import Dropout, Linear, feed_forward
 from models.proposals import ProposalNetwork, centerness, decode, encode, sample
 from util.errors import UserError
 from util.structures import Sample
@@ -193,6 +193,25 @@ def test_fast_layers_equal_the_plain_ones():
     dropped = Dropout(0.1)(torch.ones(301, 333))
     assert dropped.unique().tolist() == pytest.approx([0, 1 / 0.9])
     assert float(dropped.mean()) == pytest.approx(1, abs=0.005)
+
+
+def test_the_fused_feed_forward_has_dropouts_mean_and_its_own_gradient():
+    first, second, drop = Linear(64, 512).double(), Linear(512, 64).double(), Dropout(0.25)
+    x = torch.randn(64).double().repeat(3, 1000, 1).requires_grad_()
+
+    def run(x):
+        torch.manual_seed(0)
+        return feed_forward(x, first, second, drop)
+
+    plain = second(first(x[0, 0]).relu())
+    torch.testing.assert_close(run(x).mean((0, 1)), plain, atol=0.02, rtol=0)
+    assert run(x).std((0, 1)).min() > 0.05
+    direction = torch.randn_like(x)
+    slope = (run(x + 1e-8 * direction) - run(x)).sum() / 1e-8
+    (gradient,) = torch.autograd.grad(run(x).sum(), x)
+    torch.testing.assert_close((gradient * direction).sum(), slope, atol=1e-3, rtol=1e-3)
+    drop.eval()
+    torch.testing.assert_close(run(x)[2, 9], plain)
 
 
 def test_the_backbone_is_torchvisions_and_takes_only_whole_weights(tmp_path):
