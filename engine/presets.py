@@ -84,11 +84,11 @@ def tiny(benchmark: str) -> Config:
             pool=4,
         ),
         train_proposals=replace(schedule, epochs=1.5, lr=2e-3, warmup=20),
-        train_later=replace(schedule, epochs=8, lr=1e-3),
+        train_later=replace(schedule, epochs=6, lr=2e-3),
         replay=ReplayConfig(
             replay_caps=(300, 500, 650, 800) if drawn else ReplayConfig.replay_caps
         ),
-        train_replay=replace(schedule, epochs=20, lr=1e-3),
+        train_replay=replace(schedule, epochs=20, lr=2e-3),
     )
 
 
