@@ -115,8 +115,14 @@ def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--repeats", type=int, default=3, help="after one warm-up (default: 3)")
     parser.add_argument("--device", default="auto")
+    parser.add_argument(
+        "--default-allocator",
+        action="store_true",
+        help="on both sides, let glibc return freed memory; our commands tell it not to",
+    )
     args = parser.parse_args()
-    keep_freed_memory()
+    if not args.default_allocator:
+        keep_freed_memory()
     hardware = Hardware(Machine(args.device, "fp32"))
     sides = Peer(hardware), Ours(hardware)
     step_shape = (6, 800, 1333) if hardware.on_gpu else (2, 480, 640)

@@ -13,7 +13,9 @@ from util.structures import ClassSplit, Sample
 
 def _samples(content: Any, path: Path, folder: Path, classes: ClassSplit) -> list[Sample]:
     images = {image["id"]: image for image in content["images"]}
-    label_of = {item["id"]: classes.label(item["name"], path) for item in content["categories"]}
+    label_of = {
+        item["id"]: classes.label(str(item["name"]), path) for item in content["categories"]
+    }
     annotations = content["annotations"]
     rows_of: dict[Any, list[int]] = {}
     for row, item in enumerate(annotations):

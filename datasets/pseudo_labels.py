@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
-from util.boxes import corner_and_size, corners, read_boxes, suppress
+from util.boxes import corner_and_size, corners, read_boxes, read_scores, suppress
 from util.config import require_at_least_zero, require_fraction
 from util.errors import UserError, describe
 from util.files import atomic_write, read_json
@@ -85,7 +85,7 @@ def read_proposals(path: Path, samples: list[Sample]) -> dict[str, Proposals]:
         for row, item in enumerate(annotations):
             rows_of.setdefault(index.find(item["image_id"]), []).append(row)
         boxes = corners(read_boxes([item["bbox"] for item in annotations]))
-        scores = np.array([float(item["score"]) for item in annotations])
+        scores = read_scores([item["score"] for item in annotations])
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(
             f"{path} is not a pseudo-label file ({describe(error)}); it needs a list "

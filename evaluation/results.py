@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from util.boxes import corner_and_size, corners, read_boxes
+from util.boxes import corner_and_size, corners, read_boxes, read_scores
 from util.errors import UserError, describe
 from util.files import atomic_write, read_json
 from util.structures import UNKNOWN, Array, ClassSplit, Detections, ImageIndex, Sample, name_key
@@ -63,9 +63,7 @@ def read_detections(
             rows_of.setdefault(record["image_id"], []).append(row)
         boxes = corners(read_boxes([record["bbox"] for record in records]))
         labels = np.array([label(record["category"]) for record in records], np.int64)
-        scores = np.array([float(record["score"]) for record in records])
-        if not np.isfinite(scores).all():
-            raise ValueError("a score is not finite")
+        scores = read_scores([record["score"] for record in records])
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UserError(
             f"{path} is not a results file ({describe(error)}); it must be a list whose entries "

@@ -41,12 +41,21 @@ def corner_and_size(boxes: Array) -> Array:
     return np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], 1)
 
 
+def read_scores(values: list[Any]) -> Array:
+    """(N,) from a file's "score" values. Raises ValueError for anything else."""
+    return _numbers(values, (len(values),), "each score must be a number")
+
+
 def read_boxes(rows: list[Any]) -> Array:
     """(N, 4) from a file's "bbox" values. Raises ValueError for anything else."""
+    return _numbers(rows, (len(rows), 4), "each bbox must be four numbers: x, y, width and height")
+
+
+def _numbers(values: list[Any], shape: tuple[int, ...], rule: str) -> Array:
     try:
-        boxes = np.array(rows, np.float64).reshape(len(rows), 4)
-        if np.isfinite(boxes).all():
-            return boxes
+        numbers = np.array(values, np.float64).reshape(shape)
     except (TypeError, ValueError):
-        pass
-    raise ValueError("each bbox must be four numbers: x, y, width and height")
+        raise ValueError(rule) from None
+    if not np.isfinite(numbers).all():
+        raise ValueError(rule)
+    return numbers

@@ -37,7 +37,8 @@ struct Simd {
   }
 };
 
-template <class Stored, class Real>
+// kGroup vectors of channels are done together, in registers; it divides a pixel's vectors.
+template <class Stored, class Real, int kGroup>
 class Head {
   using Vector = typename Simd<Real>::Vector;
   static constexpr int kLanes = Simd<Real>::kLanes;
@@ -67,12 +68,15 @@ class Head {
     load_map(image, head);
     for (int64_t query = first_query; query < end_query; ++query) {
       const int64_t row = place_points(image, query, head);
-      for (int block = 0; block < blocks; ++block) {
-        Vector sums[4] = {};  // one for each corner, so that the additions overlap
+      for (int block = 0; block < blocks; block += kGroup) {
+        Vector sums[2][kGroup] = {};  // of left and right corners, so that the additions overlap
         for (int sample = 0; sample < samples; ++sample)
-          for (int corner = 0; corner < 4; ++corner)
-            sums[corner] += shares[corner * samples + sample] * map[at(sample, corner) + block].lanes;
-        row_buffer[block].lanes = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+          for (int corner = 0; corner < 4; ++corner) {
+            const Block* values = &map[at(sample, corner) + block];
+            const Real share = shares[corner * samples + sample];
+            for (int i = 0; i < kGroup; ++i) sums[corner & 1][i] += share * values[i].lanes;
+          }
+        for (int i = 0; i < kGroup; ++i) row_buffer[block + i].lanes = sums[0][i] + sums[1][i];
       }
       std::copy_n(numbers(row_buffer), sizes.channels, call.output + row * sizes.channels);
     }
@@ -142,16 +146,23 @@ class Head {
 
   void backward_sample(int64_t row, int sample) {
     Vector products[4] = {};  // the output's gradient times each corner's value
-    for (int corner = 0; corner < 4; ++corner) {
-      const Real share = shares[corner * samples + sample];
-      const Block* values = &map[at(sample, corner)];
-      Block* grads = &grad_map[at(sample, corner)];
-      const Block* grad_output = row_buffer.data();
-      for (int block = 0, count = blocks; block < count; ++block) {
-        products[corner] += grad_output[block].lanes * values[block].lanes;
-        grads[block].lanes += share * grad_output[block].lanes;
-      }
+    const Block* values[4];
+    Block* grads[4];
+    Real share[4];
+    for (int corner = 0; corner < 4; ++corner) {  // before any store, which might alias them
+      values[corner] = &map[at(sample, corner)];
+      grads[corner] = &grad_map[at(sample, corner)];
+      share[corner] = shares[corner * samples + sample];
     }
+    const Block* grad_output = row_buffer.data();
+    for (int block = 0, count = blocks; block < count; block += kGroup)
+      for (int i = 0; i < kGroup; ++i) {
+        const Vector grad = grad_output[block + i].lanes;
+        for (int corner = 0; corner < 4; ++corner) {
+          products[corner] += grad * values[corner][block + i].lanes;
+          grads[corner][block + i].lanes += share[corner] * grad;
+        }
+      }
     const auto slope = slopes(products, dx[sample], dy[sample]);
     const int64_t index = row * samples + sample;
     const Real weight = call.weights[index] * inside[sample];
@@ -171,12 +182,21 @@ class Head {
 struct CpuKernel {
   template <class Stored, class Real>
   static void launch(const Call<Stored, Real>& call, const Tensor&) {
+    constexpr int kLanes = Simd<Real>::kLanes, kGroup = std::min(4, 32 / kLanes);
+    if (call.sizes.channels % (kGroup * kLanes) == 0)  // as the paper's 32 are
+      share_out<kGroup>(call);
+    else
+      share_out<1>(call);
+  }
+
+  template <int kGroup, class Stored, class Real>
+  static void share_out(const Call<Stored, Real>& call) {
     const Sizes& sizes = call.sizes;
     const int64_t maps = sizes.images * sizes.heads;
     // With more threads than maps, the forward pass also shares out each map's queries.
     const int64_t parts = call.grad_value ? 1 : (torch::stable::get_num_threads() + maps - 1) / maps;
     torch::stable::parallel_for(0, maps * parts, 1, [&](int64_t begin, int64_t end) {
-      Head<Stored, Real> worker(call);
+      Head<Stored, Real, kGroup> worker(call);
       for (int64_t task = begin; task < end; ++task) {
         const int64_t part = task % parts, image = task / parts / sizes.heads;
         const int head = task / parts % sizes.heads;
