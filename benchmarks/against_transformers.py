@@ -108,7 +108,7 @@ def floor_seconds(work: Callable[[Batch], None], batch: Batch) -> float:
     layer, x = Linear(1024, 1024).to(batch.images.device), batch.images.new_ones(4096, 1024).float()
     with torch.no_grad():
         best = min(seconds(lambda _: layer(x), batch) for _ in range(10))
-    return counter.get_total_flops() / (2 * 4096 * 1024 * 1024) * best
+    return float(counter.get_total_flops()) / (2 * 4096 * 1024 * 1024) * best
 
 
 def main() -> None:

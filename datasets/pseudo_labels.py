@@ -1,7 +1,7 @@
 """Proposals: reading and writing them in the authors' format, and choosing pseudo-labels."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -76,12 +76,19 @@ def with_pseudo_labels(
     )
 
 
-def read_proposals(path: Path, samples: list[Sample]) -> dict[str, Proposals]:
+def read_proposals(path: Path, samples: list[Sample], known: Sequence[str]) -> dict[str, Proposals]:
     """Those of the file's boxes that lie in these samples."""
     index = ImageIndex(samples, path)
     rows_of: dict[str | None, list[int]] = {}
     try:
-        annotations = read_json(path)["annotations"]
+        content = read_json(path)
+        annotations, info = content["annotations"], content.get("info")
+        learnt = info.get("classes", ()) if isinstance(info, dict) else ()
+        if later := [name for name in learnt if name not in known]:
+            raise UserError(
+                f"{path} comes from a network that learnt {later[0]!r}, which is still unknown; "
+                "pass this task's own file"
+            )
         for row, item in enumerate(annotations):
             rows_of.setdefault(index.find(item["image_id"]), []).append(row)
         boxes = corners(read_boxes([item["bbox"] for item in annotations]))

@@ -9,6 +9,7 @@ from datasets.open_world import default_benchmark, require_data_folder
 from engine.config import Config
 from engine.presets import make_config
 from util.config import require, to_flat_dict
+from util.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Command:
         """Those of the typed flags that change the config."""
         flags = {name: typed[name] for name in to_flat_dict(Config()) if name in typed}
         make_config(self.with_benchmark(flags), self.task or 1)
+        if "pseudo_labels" in flags and flags.get("cue", "none") != "none":
+            raise UserError("--pseudo-labels takes the place of --cue; pass one of them")
         if "data" in flags and not self.download:
             require_data_folder(Path(flags["data"]))
         return flags

@@ -90,7 +90,7 @@ class EvaluationConfig:
 class Config:
     run: Annotated[RunConfig, "recipe"] = RunConfig()
     data: Annotated[DataConfig, "data"] = DataConfig()
-    train: Annotated[Schedule, "training; --epochs and --batch-size also reach later stages"] = (
+    train: Annotated[Schedule, "training; typed, all but --lr-drops also reach later tasks"] = (
         Schedule()
     )
     evaluation: Annotated[EvaluationConfig, "evaluation"] = EvaluationConfig()

@@ -9,14 +9,13 @@ from typing import Any
 from datasets.open_world import Benchmark
 from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint
 from engine.command import Command
-from engine.config import EvaluationConfig
 from engine.devices import Hardware
 from engine.presets import make_config
 from engine.report import evaluate_task
 from engine.run_folder import locked
 from engine.task import train_task
 from evaluation.tables import caption, markdown, metrics_table, notes, paper_table, write_table
-from util.config import override_sections
+from util.config import override_sections, to_flat_dict
 from util.errors import UserError
 from util.process import is_first, say
 
@@ -43,14 +42,20 @@ def _starting_point(command: Command, flags: dict[str, Any]) -> tuple[int, Check
     return task, start
 
 
+def _inherited(start: Checkpoint, typed: dict[str, Any]) -> dict[str, Any]:
+    """The earlier task's flags that still apply."""
+    dropped = {"threshold"}
+    if "cue" in typed or "{task}" not in start.flags.get("pseudo_labels", ""):
+        dropped.add("pseudo_labels")
+    if "pseudo_labels" in typed and start.flags.get("pseudo_labels") != typed["pseudo_labels"]:
+        dropped.add("cue")
+    flags = {name: value for name, value in start.flags.items() if name not in dropped}
+    return flags | asdict(start.config.model)  # whole, since a preset may have changed meanwhile
+
+
 def run_task(command: Command, flags: dict[str, Any], hardware: Hardware) -> None:
     task, start = _starting_point(command, flags)
-    # The model comes whole from the checkpoint, since a preset may have changed in the meantime.
-    inherited = start.flags | asdict(start.config.model) if start else {}
-    if "{task}" not in inherited.get("pseudo_labels", "{task}") and "pseudo_labels" not in flags:
-        del inherited["pseudo_labels"]  # that file was for the earlier task
-    inherited.pop("threshold", None)
-    flags = command.with_benchmark(inherited | flags)
+    flags = command.with_benchmark((_inherited(start, flags) if start else {}) | flags)
     config, folder = make_config(flags, task), command.output_folder(flags) / f"task{task}"
     say(
         f"{flags['benchmark']}, task {task}: {config.model.method}, preset {config.run.preset}, "
@@ -106,19 +111,15 @@ def _checkpoints(command: Command, flags: dict[str, Any]) -> Iterator[Checkpoint
 
 def evaluate_tasks(command: Command, flags: dict[str, Any], hardware: Hardware) -> None:
     """Prints and writes the paper's table. Flags that only concern training are ignored."""
-    usable = {
-        "data",
-        "subset",
-        "max_images",
-        "short_side",
-        "long_side",
-        *asdict(EvaluationConfig()),
-    }
+    shared = {"subset", "max_images", "scoring", "eval_on", "test_list", "official_batches"}
+    usable = shared | {"data", "short_side", "long_side", "threshold"}
     changes = {name: value for name, value in flags.items() if name in usable}
     records: dict[Path, list[dict[str, Any]]] = {}
+    stems: dict[tuple[Path, str], Path] = {}
     benchmark = None
     for checkpoint in _checkpoints(command, flags):
         config = override_sections(checkpoint.config, changes)
+        changes |= {name: to_flat_dict(config)[name] for name in shared}  # one table, one protocol
         output = command.output_folder(checkpoint.flags)
         if command.output is None and checkpoint.path.parent.name == f"task{checkpoint.task}":
             output = checkpoint.path.parent.parent if checkpoint.path.name == FILE_NAME else output
@@ -128,7 +129,11 @@ def evaluate_tasks(command: Command, flags: dict[str, Any], hardware: Hardware) 
         with locked(folder := output / f"task{checkpoint.task}"):
             record, folder = evaluate_task(checkpoint, config, benchmark, hardware, folder)
         say(f"  results in {folder}")
-        records.setdefault(output / f"results-{benchmark.name}", []).append(record)
+        # Like the first task's own results, the table of another evaluation gets another name.
+        name = f"results-{benchmark.name}" + (f"-{folder.name}" if folder.parent != output else "")
+        records.setdefault(stems.setdefault((output, benchmark.name), output / name), []).append(
+            record
+        )
     for stem, own in records.items():
         own.sort(key=lambda record: record["task"])
         details = metrics_table(

@@ -1,7 +1,7 @@
 """Each recipe as a function that returns a whole config, and how typed flags change one."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from datasets.pseudo_labels import PseudoLabelConfig
@@ -95,13 +95,17 @@ def tiny(benchmark: str) -> Config:
 def _implied(base: Config, typed: Mapping[str, Any]) -> dict[str, Any]:
     """What typed flags mean for the settings that were not typed."""
     implied: dict[str, Any] = {}
-    for name in ("epochs", "batch_size"):
-        if name in typed:
-            implied |= {f"later_{name}": typed[name], f"replay_{name}": typed[name]}
-    if "batch_size" in typed:  # never larger than its own, for which its rate is meant
-        implied["proposal_batch_size"] = min(typed["batch_size"], base.train_proposals.batch_size)
-    stages = {"": base.train, "later_": base.train_later, "replay_": base.train_replay}
-    for prefix, schedule in (stages | {"proposal_": base.train_proposals}).items():
+    later = {"later_": base.train_later, "replay_": base.train_replay}
+    for name in typed.keys() & asdict(base.train).keys() - {"lr_drops"}:
+        for prefix, schedule in later.items():
+            implied[prefix + name] = typed[name]
+            if name in ("lr", "backbone_lr") and getattr(base.train, name):  # in proportion
+                implied[prefix + name] *= getattr(schedule, name) / getattr(base.train, name)
+    proposals = base.train_proposals
+    if typed.get("batch_size", proposals.batch_size) < proposals.batch_size:
+        implied["proposal_batch_size"] = typed["batch_size"]
+        implied["proposal_lr"] = proposals.lr * typed["batch_size"] / proposals.batch_size
+    for prefix, schedule in ({"": base.train, "proposal_": proposals} | later).items():
         stretch = (implied | dict(typed)).get(f"{prefix}epochs", schedule.epochs) / schedule.epochs
         implied[f"{prefix}lr_drops"] = [epoch * stretch for epoch in schedule.lr_drops]
     if "short_side" in typed:

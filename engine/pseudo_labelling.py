@@ -25,7 +25,7 @@ from models.backbone import load_pretrained
 from models.geometry import STATISTICS
 from models.proposals import ProposalNetwork
 from util.batch import Batch
-from util.distributed import agreed, barrier
+from util.distributed import agreed
 from util.errors import UserError
 from util.files import cache_folder, digest, file_stamp
 from util.process import is_first, say
@@ -35,17 +35,23 @@ VERSION = 1  # of the cached proposals: raise it with any change to how they are
 FILE_NAME = "pseudo_labels.json"
 
 
-def _train_and_propose(
-    pictures: list[Sample], config: Config, hardware: Hardware, folder: Path
-) -> list[Proposals]:
-    cue = config.pseudo.cue
+def _new_network(config: Config) -> ProposalNetwork:
     torch.manual_seed(derived_seed(config.run.seed, "proposal network"))
-    network = ProposalNetwork(config.proposals, STATISTICS[cue])
-    load_pretrained(
-        network.backbone, config.proposals.backbone_weights, "--proposal-backbone-weights"
-    )
+    network = ProposalNetwork(config.proposals, STATISTICS[config.pseudo.cue])
+    weights = config.proposals.backbone_weights
+    load_pretrained(network.backbone, weights, "--proposal-backbone-weights")
+    return network
+
+
+def _train_and_propose(
+    network: ProposalNetwork,
+    pictures: list[Sample],
+    config: Config,
+    hardware: Hardware,
+    folder: Path,
+) -> list[Proposals]:
     network.to(hardware.device)
-    recolour = config.images.recolour and cue == "rgb"
+    recolour = config.images.recolour and config.pseudo.cue == "rgb"
     images = replace(config.images, train_sides=(), crop=False, recolour=recolour)
     usable = [s.select((s.boxes[:, 2:] - s.boxes[:, :2]).min(1) >= 1) for s in pictures]
     usable = [sample for sample in usable if len(sample.labels) and min(sample.size) >= 32]
@@ -66,16 +72,15 @@ def _train_and_propose(
 
 
 def _proposals(
-    pictures: list[Sample], config: Config, hardware: Hardware, folder: Path
+    network: ProposalNetwork,
+    pictures: list[Sample],
+    config: Config,
+    hardware: Hardware,
+    folder: Path,
 ) -> list[Proposals]:
     """Runs that differ only in the detector share them, through the cache."""
-    recipe: list[object] = [
-        config.pseudo.cue,
-        config.proposals,
-        config.train_proposals,
-        config.images,
-    ]
-    recipe += [config.run.seed, config.run.max_steps, hardware.precision]
+    recipe: list[object] = [config.pseudo.cue, config.proposals, config.train_proposals]
+    recipe += [config.images, config.run.seed, config.run.max_steps, hardware.precision]
     key = digest([*recipe, annotation_digest(pictures), *(file_stamp(s.path) for s in pictures)])
     path = cache_folder() / f"proposals-v{VERSION}" / f"{key}.pt"
     if agreed(path.exists()):
@@ -85,7 +90,7 @@ def _proposals(
         cached = load(path)
         parts = (cached[name].split(cached["counts"]) for name in Proposals._fields)
         return [Proposals(b.numpy(), s.numpy()) for b, s in zip(*parts, strict=True)]
-    found = _train_and_propose(pictures, config, hardware, folder)
+    found = _train_and_propose(network, pictures, config, hardware, folder)
     if is_first():
         joined = (torch.from_numpy(np.concatenate(part)) for part in zip(*found, strict=True))
         counts = [len(proposals.scores) for proposals in found]
@@ -93,21 +98,29 @@ def _proposals(
     return found
 
 
+def _read(path: Path, samples: list[Sample], known: Sequence[str]) -> dict[str, Proposals]:
+    """By one process: parsing a full benchmark's file takes gigabytes."""
+    return agreed(read_proposals(path, samples, known) if is_first() else {})
+
+
 def given_proposals(
-    config: Config, task: int, samples: list[Sample]
+    new: list[Sample], replayed: list[Sample], config: Config, classes: ClassSplit, task: int
 ) -> dict[str, Proposals] | None:
     """Those that need no network: the user's file, or none at all."""
+    if config.pseudo.cue == "none":
+        return {}
     if config.pseudo.pseudo_labels is None:
-        return {} if config.pseudo.cue == "none" else None
+        return None
     path = Path(config.pseudo.pseudo_labels.replace("{task}", str(task)))
-    proposals = read_proposals(path, samples)
-    if not proposals:
+    proposals = _read(path, new + replayed, classes.names[: classes.known(task)])
+    absent = sum(sample.id not in proposals for sample in new)
+    if absent == len(new):
         raise UserError(
-            f"{path} has no box in any training image, such as {samples[0].id}; pass the file of "
-            "this benchmark and task"
+            f"{path} has no box in any of task {task}'s training images, such as {new[0].id}; pass "
+            "that task's file, or write {task} in the path"
         )
-    if absent := len(samples) - len(proposals):
-        say(f"{path} has no boxes for {absent:,} of {len(samples):,} images")
+    if absent:
+        say(f"{path} has no boxes for {absent:,} of {len(new):,} images")
     return proposals
 
 
@@ -120,19 +133,18 @@ def make_proposals(
     folder: Path,
 ) -> dict[str, Proposals]:
     """`samples` hold the boxes of the classes known so far, and no others."""
-    path = folder / FILE_NAME
+    path, known = folder / FILE_NAME, classes.names[: classes.known(task)]
     if not agreed(path.exists()):
+        network = _new_network(config)  # wrong weights should show before hours of maps
         pictures = cue_pictures(samples, config, hardware)
-        found = _proposals(pictures, config, hardware, folder)
+        found = _proposals(network, pictures, config, hardware, folder)
         if is_first():
             proposals = {sample.id: own for sample, own in zip(samples, found, strict=True)}
             shown = add_pseudo_labels(pictures[:8], proposals, classes, config)
             draw_pseudo_labels(folder / "figures" / "pseudo_labels.png", shown, classes)
             info = {"cue": config.pseudo.cue, "geometry": geometry_source(config)}
-            known = {"classes": classes.names[: classes.known(task)]}
-            write_proposals(path, proposals, config.pseudo.pseudo_score, info | known)
-        barrier()
-    return read_proposals(path, samples)
+            write_proposals(path, proposals, config.pseudo.pseudo_score, info | {"classes": known})
+    return _read(path, samples, known)
 
 
 def add_pseudo_labels(

@@ -17,7 +17,7 @@ from engine.config import Config
 from engine.curves import Curves, read_losses
 from engine.devices import Hardware
 from engine.infer import infer, to_detections
-from engine.run_folder import FORMAT, read_record
+from engine.run_folder import FORMAT, other_evaluation, read_record
 from evaluation.figures import draw_across_tasks, draw_images, plot_embeddings, plot_losses
 from evaluation.open_world import evaluate
 from evaluation.results import as_written, read_detections, write_detections
@@ -133,7 +133,7 @@ def _destination(folder: Path, checkpoint: Checkpoint, key: str) -> Path:
     else:
         own = checkpoint.path.resolve().parent == folder.resolve()
         fits = own or not (folder / "config.json").exists()
-    return folder if fits else folder / f"eval-{key[:8]}"
+    return folder if fits else other_evaluation(folder, key)
 
 
 def evaluate_task(

@@ -7,7 +7,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from util.distributed import agreed
+from util.distributed import agreed, gather
 from util.errors import UserError
 from util.files import read_json, write_json
 from util.process import is_first
@@ -42,16 +42,30 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
+def other_evaluation(folder: Path, key: str) -> Path:
+    return folder / f"eval-{key[:8]}"
+
+
+def _start_afresh(folder: Path, identity: dict[str, Any]) -> None:
+    if (folder / "metrics.json").exists():  # of some other checkpoint: it makes way, and is kept
+        aside = other_evaluation(folder, read_record(folder / "metrics.json")["evaluation"]["key"])
+        aside.mkdir(exist_ok=True)
+        for name in ("figures", "tensorboard", "detections.json", "metrics.json"):
+            if (folder / name).exists():
+                (folder / name).replace(aside / name)
+    (folder / "exemplars.txt").unlink(missing_ok=True)
+    write_json(folder / "config.json", {"format": FORMAT} | identity, indent=1)
+
+
 def claim(folder: Path, identity: dict[str, Any]) -> None:
     """Record what this folder's run is, or raise if it already holds work on another."""
-    path = folder / "config.json"
-    results = ("checkpoint.pt", "stages", "pseudo_labels.json")
-    if not agreed(path.exists() and any((folder / name).exists() for name in results)):
-        if agreed(any((folder / name).exists() for name in results)):
-            raise UserError(f"{folder} holds a run but no config.json; choose another --output")
-        if is_first():
-            write_json(path, {"format": FORMAT} | identity, indent=1)
-        return
+    path, results = folder / "config.json", ("checkpoint.pt", "stages", "pseudo_labels.json")
+    if is_first() and not any((folder / name).exists() for name in results):
+        _start_afresh(folder, identity)
+    if not agreed(path.exists()):
+        raise UserError(f"{folder} holds a run but no config.json; choose another --output")
+    if not all(gather(path.exists())):
+        raise UserError(f"some nodes cannot see {folder}; put --output on a shared file system")
     stored = read_record(path)
     for name, value in identity.items():
         if stored.get(name) != value:

@@ -25,6 +25,7 @@ from models.backbone import load_pretrained
 from models.deformable_detr import DeformableDETR
 from util.config import to_flat_dict
 from util.distributed import agreed, barrier, world_size
+from util.errors import UserError
 from util.files import write_text
 from util.process import is_first, say
 from util.structures import Sample, annotation_digest
@@ -43,12 +44,13 @@ def train_task(
     known, introduced = range(classes.known(task)), classes.introduced(task)
     # From here on, no object of a later task exists.
     samples = [sample.only(known) for sample in benchmark.train(task)]
-    claim(folder, _identity(config, samples, start))
+    claim(folder, _identity(config, task, samples, start))
     if agreed((folder / FILE_NAME).exists()):
         say(f"{folder} is already trained")
         return _finished(folder)
 
     # Whatever can be wrong with the inputs shows before any training.
+    _check_batches(config, task)
     check_images(samples)
     check_images(evaluation_samples(benchmark, config, task))
     model = _starting_model(config, benchmark, task, start).to(hardware.device)
@@ -61,7 +63,7 @@ def train_task(
     say(f"{len(samples):,} training images, {len(known)} known classes ({len(introduced)} new)")
 
     # 1. Pseudo-labels
-    proposals = given_proposals(config, task, everything)
+    proposals = given_proposals(samples, replayed, config, classes, task)
     if proposals is None:
         proposals = make_proposals(everything, config, classes, task, hardware, folder)
 
@@ -108,12 +110,33 @@ def _finished(folder: Path) -> Checkpoint:
     return checkpoint
 
 
-def _identity(config: Config, samples: list[Sample], start: Checkpoint | None) -> dict[str, Any]:
+def _identity(
+    config: Config, task: int, samples: list[Sample], start: Checkpoint | None
+) -> dict[str, Any]:
     """All that decides the weights. The data may move, and be evaluated in other ways."""
     free = {"data", *asdict(config.evaluation)}
+    if task == 1:
+        free |= {stage + name for stage in ("later_", "replay_") for name in asdict(config.train)}
+        free.add("replay")
+    else:
+        free |= set(asdict(config.train))
     settings = {name: value for name, value in to_flat_dict(config).items() if name not in free}
     data = {"training_annotations": annotation_digest(samples)}
     return settings | data | {"starting_weights": start and start.digest}
+
+
+def _check_batches(config: Config, task: int) -> None:
+    stages = {"": config.train}
+    if task > 1:
+        stages = {"later-": config.train_later, "replay-": config.train_replay}
+    if config.pseudo.cue != "none" and config.pseudo.pseudo_labels is None:
+        stages["proposal-"] = config.train_proposals
+    for prefix, schedule in stages.items():
+        if schedule.batch_size < world_size():
+            raise UserError(
+                f"--{prefix}batch-size is {schedule.batch_size}, too few images for "
+                f"{world_size()} processes; raise it, or start fewer"
+            )
 
 
 def _starting_model(
@@ -152,6 +175,7 @@ def _earlier_exemplars(
 def _provenance(
     config: Config, batch_size: int, samples: list[Sample], hardware: Hardware
 ) -> dict[str, Any]:
+    file = None if config.pseudo.cue == "none" else config.pseudo.pseudo_labels
     return {
         "preset": config.run.preset,
         "seed": config.run.seed,
@@ -160,8 +184,8 @@ def _provenance(
         "processes": world_size(),
         "precision": hardware.precision,
         "backbone_weights": config.model.backbone_weights,
-        "cue": config.pseudo.pseudo_labels or config.pseudo.cue,
-        "geometry": "none" if config.pseudo.pseudo_labels else geometry_source(config),
+        "cue": file or config.pseudo.cue,
+        "geometry": "none" if file else geometry_source(config),
         "images": len(samples),
         "list_digest": list_digest(samples),
         "versions": versions(),

@@ -102,6 +102,11 @@ class Optimisation:
         return sums
 
 
+def _advice(stage: str) -> str:
+    flag = "--proposal-lr" if stage == "proposals" else "--lr"
+    return f"the last good checkpoint stays. Try a lower {flag}, in a new --output"
+
+
 def _mean_losses(
     recent: list[dict[str, Tensor]], done: int, steps: TrainingSteps, stage: str
 ) -> dict[str, float]:
@@ -117,8 +122,7 @@ def _mean_losses(
         step, name, images = min(faults)
         raise UserError(
             f"the {name} loss is not finite at step {step + 1} of stage {stage}, on images "
-            f"{', '.join(images)}; the last good checkpoint stays. Try a lower rate, in "
-            "a new --output"
+            f"{', '.join(images)}; {_advice(stage)}"
         )
     return {name: sum(means[index] for _, means in shares) for index, name in enumerate(names)}
 
@@ -141,7 +145,7 @@ def fit(
     if steps.batch_size < world_size():
         raise UserError(
             f"stage {stage} has {steps.batch_size} images in a step, for {world_size()} processes; "
-            "raise its batch size, or start fewer processes"
+            "start fewer processes"
         )
     last = min(math.ceil(schedule.epochs * steps.per_epoch), run.max_steps or 2**62)
     first, scaler_state = 0, None
@@ -168,7 +172,13 @@ def fit(
             if hardware.on_gpu:
                 torch.cuda.manual_seed(derived_seed(seed, step, my_rank()))
             factor, done = rate_factor(schedule, step, steps.per_epoch, last), step + 1
-            recent.append(optimisation.step(batches, steps.batch_size, factor))
+            try:
+                recent.append(optimisation.step(batches, steps.batch_size, factor))
+            except torch.OutOfMemoryError:
+                raise UserError(
+                    f"{hardware.device} ran out of memory on {len(batches[0].images)} images; run "
+                    "again with a smaller --device-batch, which resumes with the same total batch"
+                ) from None
             if done % hardware.machine.log_every and done < last:
                 continue
             losses, now = _mean_losses(recent, done, steps, stage), time.monotonic()
@@ -196,6 +206,5 @@ def _require_finite(model: nn.Module, step: int, stage: str) -> None:
     """A finite loss can still have a gradient that ruins the weights."""
     if not nn.utils.get_total_norm(model.parameters()).isfinite():
         raise UserError(
-            f"the weights are not finite after step {step} of stage {stage}; the last good "
-            "checkpoint stays. Try a lower rate in a new --output"
+            f"the weights are not finite after step {step} of stage {stage}; {_advice(stage)}"
         )

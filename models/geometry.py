@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from filelock import FileLock
 from PIL import Image
 
 from models.backbone import RGB_STATISTICS, Statistics
 from util.errors import UserError, first_line
+from util.files import cache_folder
 from util.structures import Array
 
 Estimator = Callable[[Image.Image], Array]
@@ -111,7 +113,9 @@ def load_estimator(source: str, cue: str, device: torch.device) -> Estimator:
         if source != "omnidata":
             return _depth_model(source, cue, device)
         hub: Any = torch.hub
-        model = hub.load(OMNIDATA_CODE, OMNIDATA_MODELS[cue], trust_repo=True, skip_validation=True)
+        with FileLock(cache_folder() / "omnidata.lock"):  # torch.hub unpacks without a lock
+            options = {"trust_repo": True, "skip_validation": True}
+            model = hub.load(OMNIDATA_CODE, OMNIDATA_MODELS[cue], **options)
         return omnidata_estimator(model.to(device).eval(), cue, device)
     except Exception as error:  # the hubs, the network and the model's code each have their own
         raise UserError(

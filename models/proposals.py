@@ -159,7 +159,9 @@ class ProposalNetwork(nn.Module):
     ) -> dict[str, Tensor]:
         size = self.config.anchor_samples
         inside = ((anchors[..., :2] >= 0) & (anchors[..., 2:] <= sizes[:, None])).all(-1)
-        overlaps = iou(anchors[:, :, None], targets.boxes[:, None]) * inside[..., None]  # (B, A, T)
+        # An image at a time: there are some 90,000 anchors.
+        overlaps = torch.stack([iou(anchors[0, :, None], own) for own in targets.boxes])
+        overlaps *= inside[..., None]  # (B, A, T)
         best, wanted = nearest_target(overlaps, targets)
         favourite = ((overlaps == overlaps.amax(1, keepdim=True)) & (overlaps >= 0.3)).any(-1)
         positive, negative = sample(

@@ -3,7 +3,7 @@
 #   bash scripts/all_tasks.sh --benchmark sowod --data /datasets
 source "$(dirname "$0")/common.sh"
 experiment '' mowod "$@"
-[[ $output == "runs/$benchmark/" ]] || flags+=(--output "$output")  # else it depends on --method
+[[ -z $output ]] || flags+=(--output "$output")
 for task in 1 2 3 4; do
     open_world --task "$task" "${flags[@]}"
 done

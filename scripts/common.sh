@@ -33,7 +33,8 @@ open_world() {
         "$root/main_open_world.py" "$@"
 }
 
-# Sets `flags`, `benchmark` and `output`. Arguments: the experiment, its benchmark, the user's flags.
+# Sets `flags`, `benchmark` and `output`. Arguments: an ablation's name (or nothing), the default
+# benchmark, and the user's flags.
 experiment() {
     local name=$1
     benchmark=$2 output='' flags=()
@@ -43,11 +44,17 @@ experiment() {
             --benchmark | --output) printf -v "${1#--}" %s "${2:?$1 needs a value}" && shift ;;
             --benchmark=*) benchmark=${1#*=} ;;
             --output=*) output=${1#*=} ;;
+            --task | --task=* | --checkpoint | --checkpoint=*)
+                echo "error: this script chooses ${1%%=*} itself; use main_open_world.py" >&2
+                exit 1
+                ;;
+            --seed=*) SEEDS=${1#*=} && flags+=("$1") ;;
+            --seed) SEEDS=${2:-} && flags+=("$1") ;;
             *) flags+=("$1") ;;
         esac
         shift
     done
-    output=${output:-runs/$benchmark/$name}
+    output=${output:-${name:+runs/$benchmark/$name}}
     # The paper's maps. A --geometry among the user's flags comes later, and so wins.
     [[ $benchmark == scenes ]] || flags=(--geometry omnidata ${flags[@]+"${flags[@]}"})
     flags=(--benchmark "$benchmark" ${flags[@]+"${flags[@]}"})

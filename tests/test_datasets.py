@@ -59,7 +59,8 @@ def server(tmp_path):
 def test_classes_are_in_the_official_order(name):
     official, classes = golden("o1o_checkpoint.json")["benchmarks"][name], coco_classes(name)
     assert list(classes.names) == official["classes"][:80]
-    groups = [name.replace("accessories", "accessory") for name in official["superclasses"]]
+    plurals = {"accessories": "accessory", "appliances": "appliance"}  # S-OWOD's spellings
+    groups = [plurals.get(group, group) for group in official["superclasses"]]
     assert list(classes.superclass_names) == groups[:12]
     assert list(classes.superclass_of) == official["superclass_of_class"][:80]
     assert list(classes.task_sizes) == [task["current_classes"] for task in official["tasks"]]
@@ -184,16 +185,18 @@ def test_selection_rule():
 def test_pseudo_label_files(tmp_path):
     path, samples = tmp_path / "p.json", [boxed([], name=n) for n in ("000005", *coco_ids(5, 6))]
     own = Proposals(np.array([[1.0, 2, 4, 8], [0, 0, 1, 1]]), np.array([0.5, 0.4]))
-    write_proposals(path, {"000005": own, "000006": own}, 0.5, {})
+    write_proposals(path, {"000005": own, "000006": own}, 0.5, {"classes": ["cat"]})
+    with pytest.raises(UserError, match="'cat', which is still unknown"):
+        read_proposals(path, samples, ["dog"])
     assert json.loads(path.read_text())["annotations"][0]["bbox"] == [1, 2, 3, 6]
-    assert {k: v.boxes.tolist() for k, v in read_proposals(path, samples).items()} == {
+    assert {k: v.boxes.tolist() for k, v in read_proposals(path, samples, ["cat"]).items()} == {
         "000005": [[1, 2, 4, 8]]
     }
     path.write_text('{"annotations": [{"image_id": 6, "bbox": [0, 0, 1, 1], "score": 1}]}')
-    assert list(read_proposals(path, samples)) == coco_ids(6)
+    assert list(read_proposals(path, samples, ["cat"])) == coco_ids(6)
     path.write_text(path.read_text().replace("6", "5"))
     with pytest.raises(UserError, match="could be"):
-        read_proposals(path, samples)
+        read_proposals(path, samples, ["cat"])
 
 
 @pytest.mark.parametrize(

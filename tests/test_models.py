@@ -90,6 +90,16 @@ def test_detached_objectness_changes_nothing_else():
     assert make_config({"benchmark": "mowod"}, 1).loss.detach_objectness
 
 
+@pytest.mark.parametrize("local", [False, True])
+def test_denoising_is_divided_by_the_whole_step_unless_the_recipe_says_otherwise(local):
+    model, _ = tiny(local_denoising_divisor=local, label_noise=0, box_noise=0)
+    batch = collate(examples(2, 1))
+    alone, shared = (model(batch._replace(target_share=torch.tensor(n))) for n in (3, 6))
+    for name, loss in alone.items():
+        ratio = 1 if local and name.startswith("denoising") else 2
+        torch.testing.assert_close(loss, ratio * shared[name])
+
+
 def test_noised_queries_leak_nothing_to_ordinary_ones_or_other_groups():
     model, config = tiny()
     batch = collate(examples(2, 1))

@@ -153,6 +153,56 @@ def test_a_finished_run_is_left_alone(run_copy, capsys):
     )
 
 
+def test_without_replay_only_the_new_classes_are_trained(trained, run_copy):
+    shutil.rmtree(run_copy / "task2")
+    for task in (1, 2):  # task 1 has no replay, so the flag does not conflict with it
+        open_world(*SCENES, "--task", task, "--output", run_copy, "--no-replay")
+    assert "replay" not in read_losses(run_copy / "task2")
+    assert read_losses(run_copy / "task2")["train"] == read_losses(trained / "task2")["train"]
+
+
+def test_loader_workers_change_nothing(trained, tmp_path):
+    open_world(*SCENES, "--output", tmp_path, "--workers=2")
+    assert same_weights(tmp_path / "task1", trained / "task1")
+
+
+def test_a_pseudo_label_file_replaces_the_network_unless_the_cue_is_none(trained, tmp_path, capsys):
+    given = [*SCENES, "--pseudo-labels", trained / "task{task}/pseudo_labels.json"]
+    open_world(*given, "--output", tmp_path / "file")
+    assert same_weights(tmp_path / "file/task1", trained / "task1")
+    open_world(*given, "--cue=none", "--output", tmp_path / "none")
+    assert not same_weights(tmp_path / "none/task1", trained / "task1")
+    given[-1] = trained / "task2/pseudo_labels.json"
+    assert "still unknown" in refusal(capsys, *given, "--output", tmp_path / "leak")
+
+
+def test_training_moves_another_checkpoints_results_aside(trained, tmp_path):
+    open_world("--eval", "--checkpoint", trained / "task1", "--output", tmp_path)
+    open_world(*SCENES, "--seed=7", "--cue=none", "--output", tmp_path)
+    paths = tmp_path / "task1/metrics.json", *tmp_path.glob("task1/eval-*/metrics.json")
+    assert [read(path)["training"]["seed"] for path in paths] == [7, 42]
+
+
+def test_one_table_has_one_test_list(run_copy, capsys):
+    open_world("--task=3", "--eval-on=train", "--cue=none", "--output", run_copy)
+    open_world("--eval", "--output", run_copy)
+    (tested,) = run_copy.glob("task3/eval-*/metrics.json")
+    assert read(tested)["list"] == "test"
+
+
+def test_later_classes_in_coco_change_nothing_through_replay(downloads, tmp_path):
+    path = downloads / "coco/annotations/instances_train2017.json"
+    for name in "ab":
+        for task in (1, 2):
+            flags = ["--data", downloads, "--subset", "--task", task, "--output", tmp_path / name]
+            open_world(*SMALL, *flags, "--max-steps=2")
+        content = read(path)
+        kept = [item for item in content["annotations"] if item["category_id"] <= 40]
+        first = {"image_id": 107, "category_id": 70, "bbox": [1, 1, 9, 9]}
+        path.write_text(json.dumps(content | {"annotations": [first, *kept]}))
+    assert same_weights(tmp_path / "a/task2", tmp_path / "b/task2")
+
+
 def test_a_missing_task_names_the_command(tmp_path, capsys):
     line = refusal(capsys, *SCENES, "--task", 3, "--output", tmp_path)
     assert f"torchrun main_open_world.py --task 2 --output {tmp_path}" in line
@@ -402,6 +452,9 @@ def test_the_papers_schedule():
         assert factors == [1] * 17 + [0.1] * (epochs - 17)
     shorter = make_config({"benchmark": "mowod", "epochs": 3}, 2)
     assert shorter.train_replay == Schedule(3, lr_drops=(1.5,))
+    slower = make_config({"benchmark": "mowod", "lr": 1e-4, "batch_size": 4}, 2)
+    rates = slower.train_later.lr, slower.train_replay.lr, slower.train_proposals.lr
+    assert rates == pytest.approx((1e-5, 1e-4, 0.005))
     prob = make_config({"benchmark": "sowod", "method": "prob", "architecture": "deformable"}, 4)
     assert (prob.train_replay.epochs, prob.replay.exemplars, prob.loss.energy_weight) == (
         90,

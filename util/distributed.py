@@ -63,7 +63,10 @@ def gather(value: T) -> list[T]:
 
 def agreed(value: T) -> T:
     """The first process's value: for decisions that depend on a clock or on files."""
-    return gather(value)[0]
+    values = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(values)
+    return values[0]
 
 
 def my_shard(items: Sequence[T]) -> Sequence[T]:
