@@ -113,7 +113,7 @@ def floor_seconds(work: Callable[[Batch], None], batch: Batch) -> float:
 
 def main() -> None:
     parser = Parser(__doc__)
-    parser.add_argument("--repeats", type=int, default=3, help="after one warm-up (default: 3)")
+    parser.add_argument("--repeats", type=int, default=5, help="after one warm-up (default: 5)")
     parser.add_argument("--device", default="auto")
     parser.add_argument(
         "--default-allocator",
