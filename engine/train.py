@@ -6,6 +6,7 @@ resumes needs no saved random state, and repeats the unbroken one.
 
 import math
 import time
+import warnings
 import zlib
 from contextlib import nullcontext
 from pathlib import Path
@@ -63,9 +64,9 @@ class Optimisation:
         self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         self.parallel = None
         if world_size() > 1:
-            self.parallel = DistributedDataParallel(
-                model, broadcast_buffers=False, gradient_as_bucket_view=True
-            )
+            # For a 1 x 1 kernel, channels-last strides differ in name only.
+            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+            self.parallel = DistributedDataParallel(model, gradient_as_bucket_view=True)
 
     def moments(self) -> Moments:
         return {self.names[i]: state for i, state in self.optimizer.state_dict()["state"].items()}

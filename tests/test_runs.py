@@ -309,7 +309,7 @@ def test_two_processes_do_every_stage_though_one_draws_only_empty_images(downloa
     flags = [*SMALL, "--data", downloads, "--subset", "--output", tmp_path / "run", "--method=prob"]
     for more in (["--task=1", "--cue=none"], ["--task=2", "--cue=rgb"]):
         done = command(*TWO_PROCESSES, "main_open_world.py", *flags, *more)
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
     assert read(tmp_path / "run/task2/metrics.json")["training"]["processes"] == 2
 
 
