@@ -12,7 +12,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from datasets.open_world import Benchmark, DataConfig, default_benchmark, require_data_folder
+from datasets.folder import default_benchmark, require_data_folder
+from datasets.open_world import Benchmark, DataConfig
 from evaluation.open_world import evaluate
 from evaluation.results import read_detections
 from evaluation.tables import caption, markdown, metrics_table, notes
@@ -38,7 +39,7 @@ def get_parser() -> Parser:
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     args = get_parser().parse_args(argv)
-    typed = {"benchmark": default_benchmark(vars(args).get("data"), False)} | vars(args)
+    typed = {"benchmark": default_benchmark("mowod", vars(args).get("data"), False)} | vars(args)
     if "data" in typed:
         require_data_folder(Path(args.data))
     benchmark, repeats = Benchmark(override(DataConfig(), typed)), args.test_list == "repeats"

@@ -7,7 +7,7 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in text.split(","))
 
 
-_ALIASES = (
+ALIASES = (
     ("airplane", "aeroplane"),
     ("dining table", "diningtable"),
     ("motorcycle", "motorbike"),
@@ -114,4 +114,4 @@ def coco_classes(benchmark: str, grouping: str = "D") -> ClassSplit:
         group_of = {name: "living beings" if name in living else "objects" for name in names}
     superclasses, sizes = tuple(group_of[name] for name in names), tuple(map(len, tasks))
     order = tuple(_OFFICIAL_ORDER[benchmark].split()) if grouping == "D" else ()
-    return ClassSplit(names, superclasses, sizes, _ALIASES, order)
+    return ClassSplit(names, superclasses, sizes, ALIASES, order)

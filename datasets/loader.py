@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import truediv
 
 import numpy as np
 import torch
@@ -54,9 +55,11 @@ class TrainingSteps(Dataset[list[Batch]]):
         self.rank, self.world_size = my_rank(), world_size()  # loader workers cannot ask
 
     def indices(self, step: int) -> list[int]:
+        """A step's images are shared out by shape, so that a batch needs little padding."""
         epoch, position = divmod(step, self.per_epoch)
         order = _epoch_order(self.seed, epoch, len(self.samples))[position * self.batch_size :]
-        return list(order[self.rank : self.batch_size : self.world_size].tolist())
+        chosen = sorted(order[: self.batch_size], key=lambda i: truediv(*self.samples[i].size))
+        return list(np.array_split(chosen, self.world_size)[self.rank].tolist())
 
     def __getitem__(self, step: int) -> list[Batch]:
         examples = [

@@ -1,6 +1,7 @@
 """The open-world benchmarks: M-OWOD and S-OWOD, read in place from VOC and COCO, and `scenes`."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -8,31 +9,23 @@ import numpy as np
 
 from datasets.coco import read_coco
 from datasets.coco_classes import coco_classes
-from datasets.download import download, official_list
+from datasets.download import official_list
+from datasets.folder import DataFolder, FolderConfig, list_digest, listing
 from datasets.scenes import CLASSES, read_scenes
-from datasets.voc import read_ids, read_voc
-from util.config import require_positive
 from util.errors import UserError
-from util.files import digest
 from util.process import say
 from util.structures import ClassSplit, Sample
 
 
 @dataclass(frozen=True)
-class DataConfig:
+class DataConfig(FolderConfig):
     benchmark: Annotated[
         Literal["mowod", "sowod", "scenes"] | None,
         "default: mowod if there is data or --download is given, else scenes",
     ] = None
-    data: Annotated[str, "holds VOCdevkit/ and coco/, as the downloads unpack", "DIR"] = "data"
-    subset: Annotated[bool, "use the images and sources that are present"] = False
-    max_images: Annotated[int | None, "use a fixed sample of each list, for quick trials"] = None
     grouping: Annotated[
         Literal["A", "B", "C", "D"], "of classes into superclasses; A to C are for task 1 alone"
     ] = "D"
-
-    def __post_init__(self) -> None:
-        require_positive(self, "max_images")
 
 
 class Published(NamedTuple):
@@ -72,18 +65,6 @@ REPLAY_LISTS = {  # each task's file, and their digests
 }
 
 
-def default_benchmark(data: str | None, downloading: bool) -> str:
-    """`data` is None unless it was typed."""
-    root = Path(DataConfig.data)
-    found = (root / "VOCdevkit").is_dir() or (root / "coco").is_dir()
-    return "mowod" if data is not None or downloading or found else "scenes"
-
-
-def require_data_folder(root: Path) -> None:
-    if not root.is_dir():
-        raise UserError(f"the data folder {root} does not exist; correct --data, or add --download")
-
-
 def classes_of(config: DataConfig) -> ClassSplit:
     if config.benchmark in TRAIN_LISTS:
         return coco_classes(config.benchmark, config.grouping)
@@ -92,19 +73,12 @@ def classes_of(config: DataConfig) -> ClassSplit:
     return CLASSES
 
 
-def list_digest(samples: list[Sample]) -> str:
-    return digest(sorted({sample.id for sample in samples}))
-
-
-class Benchmark:
+class Benchmark(DataFolder):
     """Its lists hold every object of every task; `Sample.only` drops what a stage may not see."""
 
     def __init__(self, config: DataConfig, downloading: bool = False) -> None:
-        self.config, self.downloading, self.root = config, downloading, Path(config.data)
-        self.name, self.classes = str(config.benchmark), classes_of(config)
-        self._parts: dict[str, list[Sample]] = {}
-        if self.name != "scenes" and not downloading:
-            require_data_folder(self.root)
+        super().__init__(config, str(config.benchmark), classes_of(config), downloading)
+        self.config = config
 
     def train(self, task: int) -> list[Sample]:
         """In order of id: the order of COCO's file depends on later tasks' annotations."""
@@ -142,8 +116,7 @@ class Benchmark:
         """How a result names the images that it was measured on."""
         if self.name != "scenes" and split == "test":
             split = Path(TEST_LISTS[self.name, repeats].name).stem
-        listed = {"list": split, "images": len(samples), "list_digest": list_digest(samples)}
-        return {"benchmark": self.name, "subset": self.is_partial} | listed
+        return {"benchmark": self.name, "subset": self.is_partial} | listing(split, samples)
 
     def earlier_images(self, ids: list[str], task: int) -> list[Sample]:
         """Find replay images among the training images of tasks 1 to `task`."""
@@ -165,10 +138,6 @@ class Benchmark:
         return official_list(name.format(task), digests[task - 1])
 
     @property
-    def is_partial(self) -> bool:
-        return self.config.subset or self.config.max_images is not None
-
-    @property
     def _scene_count(self) -> int | None:
         return self.config.max_images and 4 * self.config.max_images  # enough for every task
 
@@ -176,51 +145,13 @@ class Benchmark:
         introduced = set(self.classes.introduced(task))
         return [sample for sample in samples if not introduced.isdisjoint(sample.labels.tolist())]
 
-    def _capped(self, samples: list[Sample], what: str) -> list[Sample]:
-        if not samples:
-            raise UserError(
-                f"{self.root} holds none of {self.name}'s {what} images; --data must hold "
-                "VOCdevkit/ and coco/ as the downloads unpack"
-            )
-        if self.config.max_images is None:
-            return samples
-        chosen = set(
-            sorted({s.id for s in samples}, key=lambda i: digest([i]))[: self.config.max_images]
-        )
-        return [sample for sample in samples if sample.id in chosen]
-
-    def _has(self, *needed: str) -> bool:
-        for path in needed:
-            if self.downloading:
-                download(self.root, path)
-            if not (self.root / path).exists() and not self.config.subset:
-                raise UserError(
-                    f"{self.root / path} does not exist; pass --download to fetch it, or --subset "
-                    "to go on without it"
-                )
-        return all((self.root / path).exists() for path in needed)
-
-    def _voc(self, year: int, split: str) -> list[Sample]:
-        listed = f"VOCdevkit/VOC{year}/ImageSets/Main/{split}.txt"
-        if listed not in self._parts:
-            folder = self.root / f"VOCdevkit/VOC{year}"
-            files = [
-                (folder / "Annotations" / f"{stem}.xml", folder / "JPEGImages" / f"{stem}.jpg")
-                for stem in (read_ids(self.root / listed) if self._has(listed) else [])
-            ]
-            self._parts[listed] = [
-                read_voc(annotation, image, self.classes, "voc")
-                for annotation, image in files
-                if not self.config.subset or (annotation.exists() and image.exists())
-            ]
-        return self._parts[listed]
-
     def _coco(self, split: str) -> list[Sample]:
         if split not in self._parts:
             annotations, folder = f"coco/annotations/instances_{split}.json", f"coco/{split}"
             samples = []
             if self._has(annotations, folder):
-                samples = read_coco(self.root / annotations, self.root / folder, self.classes)
+                label = partial(self.classes.label, source=self.root / annotations)
+                samples = read_coco(self.root / annotations, self.root / folder, label, whole=False)
             self._parts[split] = [
                 # The benchmarks convert COCO to VOC's whole pixels, which grows a box by about one.
                 replace(sample, boxes=np.trunc(sample.boxes + 1) - (1, 1, 0, 0))

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import zlib
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -12,12 +13,13 @@ from filelock import FileLock
 from PIL import Image
 
 from datasets.render import SIDE, render
-from util.files import cache_folder, read_json, write_json
+from util.files import cache_folder, digest, read_json, write_json
 from util.process import progress, usable_cores
 from util.structures import ClassSplit, Sample
 
 VERSION = 1  # of the pictures and their files: raise it with any change to either
 IMAGES = {"train": 4000, "val": 400, "test": 200}
+IMAGES_OF_SOME_SHAPES = {"train": 4000, "val": 600, "test": 600}
 
 _TASKS = (
     {"sphere": "round", "capsule": "round", "cube": "angular", "arch": "angular"}
@@ -40,38 +42,41 @@ def folder() -> Path:
     return cache_folder() / f"scenes-v{VERSION}"
 
 
-def _write_scene(root: Path, split: str, index: int) -> dict[str, Any]:
-    scene = render(np.random.default_rng([zlib.crc32(split.encode()), index]), FREQUENCIES)
+def _write_scene(root: Path, split: str, shapes: Sequence[str], index: int) -> dict[str, Any]:
+    rng = np.random.default_rng([zlib.crc32(split.encode()), index])
+    scene = render(rng, dict.fromkeys(shapes, 1.0) or FREQUENCIES)
     name = f"{split}_{index:05d}"
     pictures = {
         "images": scene.image,
         "normals": np.rint(127.5 * (scene.normals + 1)).astype(np.uint8),
         "depth": np.rint(100 * scene.depth).astype(np.uint16),
     }
-    for kind, pixels in pictures.items():
+    for kind, pixels in list(pictures.items())[: 1 if shapes else None]:
         level = int(kind != "images")  # their pixel noise would not compress anyway
         Image.fromarray(pixels).save(root / kind / f"{name}.png", compress_level=level)
     return {"id": name, "boxes": scene.boxes, "names": scene.names}
 
 
-def _render_split(split: str, count: int) -> list[dict[str, Any]]:
+def _render_split(split: str, shapes: Sequence[str], count: int) -> list[dict[str, Any]]:
     for kind in ("images", "normals", "depth"):
         (folder() / kind).mkdir(exist_ok=True)
-    write = partial(_write_scene, folder(), split)
+    write = partial(_write_scene, folder(), split, shapes)
     with ProcessPoolExecutor(min(usable_cores(), 8), multiprocessing.get_context("spawn")) as pool:
         scenes = pool.map(write, range(count), chunksize=25)
         return list(progress(scenes, f"rendering scenes ({split})", total=count))
 
 
-def read_scenes(split: str, count: int | None = None) -> list[Sample]:
-    """The split's first `count` images, with every object of all four tasks."""
-    count = min(count or IMAGES[split], IMAGES[split])
+def read_scenes(split: str, count: int | None = None, shapes: Sequence[str] = ()) -> list[Sample]:
+    """The split's first `count` images, with every object of all four tasks. With `shapes`, other
+    images, which show those classes alone and have no maps."""
+    size = (IMAGES_OF_SOME_SHAPES if shapes else IMAGES)[split]
+    count, split = min(count or size, size), f"{split}-{digest(shapes)[:6]}" if shapes else split
     index = folder() / f"{split}.json"
     folder().mkdir(parents=True, exist_ok=True)
     with FileLock(folder() / f"{split}.lock"):
         records = read_json(index) if index.exists() else []
         if len(records) < count:
-            records = _render_split(split, count)
+            records = _render_split(split, shapes, count)
             write_json(index, records)  # last, so that it vouches for the pictures
     return [
         Sample(

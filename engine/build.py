@@ -1,9 +1,20 @@
-"""A config and a ClassSplit to a model."""
+"""A config and a ClassSplit to a model, and a checkpoint to a model that is ready to detect."""
 
+import torch
+
+from engine.checkpoint import Checkpoint
 from engine.config import Config
+from engine.ood_config import OodConfig
 from models.deformable_detr import DeformableDETR
+from models.faster_rcnn import FasterRCNN
+from models.gan import GanDetector
 from models.o1o import O1O
+from models.ood_baselines import CSI, GeneralizedODIN
+from models.ood_scores import PlainDetector
 from models.prob import PROB
+from models.sr_vae import SRVAE
+from models.vos import VOS
+from util.errors import UserError
 from util.structures import ClassSplit
 
 
@@ -15,3 +26,48 @@ def build_model(config: Config, classes: ClassSplit, task: int) -> DeformableDET
             return PROB(config.model, config.loss, classes, task)
         case "plain":
             return DeformableDETR(config.model, config.loss, classes, task)
+
+
+def build_ood_model(config: OodConfig, classes: ClassSplit) -> FasterRCNN:
+    detector = config.model, len(classes.names)
+    match config.model.method:
+        case "sr_vae":
+            return SRVAE(*detector, config.uncertainty, config.sr_vae)
+        case "vos":
+            return VOS(*detector, config.uncertainty, config.baselines)
+        case "plain":
+            return PlainDetector(*detector)
+        case "generalized_odin":
+            return GeneralizedODIN(*detector)
+        case "csi":
+            return CSI(*detector, config.baselines)
+        case "gan":
+            return GanDetector(*detector, config.baselines)
+
+
+def require_scoring(model: DeformableDETR, config: Config) -> None:
+    if config.evaluation.scoring not in model.scorings:
+        raise UserError(
+            f"this model has no scoring {config.evaluation.scoring}; pass --scoring with one of "
+            + ", ".join(model.scorings)
+        )
+    if config.evaluation.threshold is not None and config.model.method != "o1o":
+        raise UserError("only O1O has an unknown threshold; drop --threshold")
+
+
+def restore_model(
+    checkpoint: Checkpoint[Config], config: Config, device: torch.device
+) -> DeformableDETR:
+    """With the config's scoring and threshold."""
+    model = build_model(config, checkpoint.classes, checkpoint.task)
+    checkpoint.fill(model)
+    require_scoring(model, config)
+    if config.evaluation.threshold is not None:
+        model.get_buffer("threshold").fill_(config.evaluation.threshold)
+    return model.to(device).eval()
+
+
+def restore_ood_model(checkpoint: Checkpoint[OodConfig], device: torch.device) -> FasterRCNN:
+    model = build_ood_model(checkpoint.config, checkpoint.classes)
+    checkpoint.fill(model)
+    return model.to(device).eval()

@@ -1,31 +1,32 @@
-"""A finished task: its weights, and all that using them or going on from them needs."""
+"""A finished task or run: its weights, and all that using them or going on from them needs."""
 
 import hashlib
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from engine.build import build_model
 from engine.config import Config
 from engine.official import convert_official
+from engine.ood_config import OodConfig
 from engine.storage import load, save
 from engine.train import Moments
-from models.deformable_detr import DeformableDETR
 from util.config import override, override_sections, to_flat_dict
 from util.errors import UserError, describe
 from util.structures import ClassSplit
 
 FILE_NAME = "checkpoint.pt"
+PROGRAMS = {"open_world": Config, "ood": OodConfig}
+
+C = TypeVar("C", Config, OodConfig)
 
 
 @dataclass
-class Checkpoint:
+class Checkpoint(Generic[C]):
     path: Path
-    config: Config
+    config: C
     flags: dict[str, Any]  # as typed; the next task starts from them
     classes: ClassSplit
     task: int
@@ -34,8 +35,13 @@ class Checkpoint:
     exemplars: list[str] | None = None  # None if they were never selected
     provenance: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def program(self) -> str:
+        return "ood" if isinstance(self.config, OodConfig) else "open_world"
+
     def save(self) -> None:
         content: dict[str, Any] = {
+            "program": self.program,
             "method": self.config.model.method,
             "config": to_flat_dict(self.config),
         }
@@ -62,7 +68,7 @@ class Checkpoint:
                 "needed; pass that checkpoint, or correct --benchmark and --task"
             )
 
-    def fill(self, model: DeformableDETR) -> None:
+    def fill(self, model: nn.Module) -> None:
         """Strictly: every key must be there, at its shape, and no other."""
         expected = {key: value.shape for key, value in model.state_dict().items()}
         given = {key: getattr(value, "shape", None) for key, value in self.weights.items()}
@@ -75,43 +81,24 @@ class Checkpoint:
             )
         model.load_state_dict(self.weights)
 
-    def model(self, config: Config, device: torch.device) -> DeformableDETR:
-        """Ready for inference with the config's scoring."""
-        model = build_model(config, self.classes, self.task)
-        self.fill(model)
-        require_scoring(model, config)
-        if config.evaluation.threshold is not None:
-            model.get_buffer("threshold").fill_(config.evaluation.threshold)
-        return model.to(device).eval()
 
-
-def require_scoring(model: DeformableDETR, config: Config) -> None:
-    if config.evaluation.scoring not in model.scorings:
-        raise UserError(
-            f"this model has no scoring {config.evaluation.scoring}; pass --scoring with one of "
-            + ", ".join(model.scorings)
-        )
-    if config.evaluation.threshold is not None and config.model.method != "o1o":
-        raise UserError("only O1O has an unknown threshold; drop --threshold")
-
-
-def load_checkpoint(
+def open_checkpoint(
     path: Path, benchmark: str | None = None, task: int | None = None
-) -> Checkpoint:
-    """From our file, a task's folder or an official file; for the last, the arguments override."""
+) -> Checkpoint[Any]:
+    """From our file, a run's folder or an official file; for the last, the arguments override."""
     if path.is_dir():
         if not (path / FILE_NAME).exists():
-            tasks = sorted(path.glob(f"task*/{FILE_NAME}"))
-            fix = f"pass {tasks[-1].parent}" if tasks else "pass the folder of a finished task"
+            runs = sorted(path.glob(f"*/{FILE_NAME}"))
+            fix = f"pass {runs[-1].parent}" if runs else "pass the folder of a finished run"
             raise UserError(f"{path} holds no {FILE_NAME}; {fix}")
         path = path / FILE_NAME
     content = load(path)
     try:
         if "format" not in content:
-            content = convert_official(content, benchmark, task)
+            content = convert_official(content, benchmark, task) | {"program": "open_world"}
         return Checkpoint(
             path,
-            override_sections(Config(), content["config"]),
+            override_sections(PROGRAMS[content["program"]](), content["config"]),
             content["flags"],
             override(ClassSplit((), (), ()), content["classes"]),
             content["task"],
@@ -125,3 +112,21 @@ def load_checkpoint(
             f"{path} is not an O1O or oddspot checkpoint ({describe(error)}); pass a task's "
             f"{FILE_NAME} or an official O1O .pth"
         ) from error
+
+
+def load_checkpoint(
+    path: Path, benchmark: str | None = None, task: int | None = None
+) -> Checkpoint[Config]:
+    return _of_program(open_checkpoint(path, benchmark, task), "open_world")
+
+
+def load_ood_checkpoint(path: Path) -> Checkpoint[OodConfig]:
+    return _of_program(open_checkpoint(path), "ood")
+
+
+def _of_program(checkpoint: Checkpoint[Any], wanted: str) -> Checkpoint[Any]:
+    if checkpoint.program != wanted:
+        raise UserError(
+            f"{checkpoint.path} is of the other program; pass it to main_{checkpoint.program}.py"
+        )
+    return checkpoint

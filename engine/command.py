@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from datasets.open_world import default_benchmark, require_data_folder
+from datasets.folder import default_benchmark, require_data_folder
 from engine.config import Config
 from engine.presets import make_config
 from util.config import require, to_flat_dict
@@ -43,7 +43,8 @@ class Command:
         return flags
 
     def with_benchmark(self, flags: Mapping[str, Any]) -> dict[str, Any]:
-        return {"benchmark": default_benchmark(flags.get("data"), self.download)} | dict(flags)
+        benchmark = default_benchmark("mowod", flags.get("data"), self.download)
+        return {"benchmark": benchmark} | dict(flags)
 
     def output_folder(self, flags: Mapping[str, Any]) -> Path:
         benchmark, method = self.with_benchmark(flags)["benchmark"], flags.get("method", "o1o")

@@ -1,12 +1,14 @@
 """Every setting of an open-world run. The defaults are the paper's, on M-OWOD."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from datasets.open_world import DataConfig
 from datasets.pseudo_labels import PseudoLabelConfig
 from datasets.transforms import ImageConfig
 from models.config import LossConfig, ModelConfig, ProposalConfig, Scoring
+from models.ood_config import OodScore
 from util.config import require, require_at_least_zero, require_fraction, require_positive
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -26,10 +28,18 @@ class Schedule:
     optimizer: Annotated[Literal["adamw", "sgd"], "sgd has momentum 0.9"] = "adamw"
     weight_decay: Annotated[float, "on every trained parameter"] = 1e-4
     clip: Annotated[float, "largest gradient norm; 0 does not clip"] = 0.1
+    steps: Annotated[int | None, "takes the place of --epochs; --lr-drops then counts steps"] = None
 
     def __post_init__(self) -> None:
-        require_positive(self, "epochs batch_size lr")
+        require_positive(self, "epochs batch_size lr steps")
         require_at_least_zero(self, "backbone_lr lr_drops warmup weight_decay clip")
+
+    def implied(self, typed: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        """A typed length replaces this schedule's, and moves its rate drops in proportion."""
+        steps = typed.get(f"{prefix}steps", None if f"{prefix}epochs" in typed else self.steps)
+        stretch = (steps or typed.get(f"{prefix}epochs", self.epochs)) / (self.steps or self.epochs)
+        drops = [drop * stretch for drop in self.lr_drops]
+        return {f"{prefix}steps": steps, f"{prefix}lr_drops": drops}
 
 
 @dataclass(frozen=True)
@@ -137,7 +147,11 @@ class DetectorOptions:
         "benchmark scores it. Default: scores fitted on the training images",
     ] = None
     short_side: Annotated[int | None, "resize images to this. Default: as in testing"] = None
-    scoring: Annotated[Scoring | None, "default: objectness if the model has it, else paper"] = None
+    scoring: Annotated[
+        Literal[Scoring, OodScore] | None,
+        "default: objectness if the model has it, else paper; for an OOD detector its method's "
+        "score, and distance for a plain one",
+    ] = None
     precision: Annotated[Precision, "of the matrix products; auto is fp32"] = "auto"
     device: Annotated[str, "cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one"] = "auto"
     benchmark: Annotated[Literal["mowod", "sowod"] | None, "overrides an official file's"] = None

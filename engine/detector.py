@@ -11,11 +11,15 @@ from PIL import Image, ImageOps
 
 from datasets.loader import collate
 from datasets.transforms import for_inference
+from engine.build import restore_model, restore_ood_model
 from engine.calibration import shown
-from engine.checkpoint import load_checkpoint
-from engine.config import DetectorOptions, Machine
+from engine.checkpoint import Checkpoint, open_checkpoint
+from engine.config import Config, DetectorOptions, Machine
 from engine.devices import Hardware
 from engine.infer import to_detections
+from engine.ood_config import OodConfig
+from engine.ood_detection import ood_detections, shown_ood
+from util.batch import Batch
 from util.config import override_sections
 from util.errors import UserError
 from util.images import read_image, to_rgb
@@ -37,21 +41,53 @@ def _upright_rgb(picture: Picture) -> Image.Image:
     return Image.fromarray(pixels)
 
 
+class _OpenWorld:
+    def __init__(
+        self, stored: Checkpoint[Config], options: DetectorOptions, device: torch.device
+    ) -> None:
+        default = "objectness" if stored.config.model.objectness else "paper"
+        settings = {"scoring": options.scoring or default, "threshold": options.threshold}
+        config = override_sections(stored.config, settings)
+        self.model, self.scoring = restore_model(stored, config, device), config.evaluation.scoring
+
+    def __call__(self, batch: Batch, sample: Sample, min_score: float | None) -> Detections:
+        selected = self.model.detect(batch, self.scoring)
+        (found,) = to_detections(selected, [sample], self.model.classes)
+        return shown(found, self.model, self.scoring, min_score)
+
+
+class _Ood:
+    def __init__(
+        self, stored: Checkpoint[OodConfig], options: DetectorOptions, device: torch.device
+    ) -> None:
+        self.model, self.classes = restore_ood_model(stored, device), stored.classes
+        usable, wanted = self.model.usable_scores, options.scoring or self.model.usable_scores[-1]
+        if wanted not in usable:
+            raise UserError(
+                f"this model has no scoring {wanted}; pass --scoring with one of "
+                + ", ".join(usable)
+            )
+        if options.threshold is not None:
+            raise UserError("only O1O has an unknown threshold; drop --threshold")
+        self.scoring = usable[usable.index(wanted)]
+
+    def __call__(self, batch: Batch, sample: Sample, min_score: float | None) -> Detections:
+        (found,) = ood_detections(self.model, batch, [sample], self.classes, [self.scoring])
+        return shown_ood(found, self.model, self.scoring, min_score)
+
+
 class Detector:
     def __init__(self, checkpoint: str | PathLike[str], options: DetectorOptions) -> None:
         self.hardware = Hardware(Machine(options.device, options.precision))
-        stored = load_checkpoint(Path(checkpoint), options.benchmark, options.task)
+        stored = open_checkpoint(Path(checkpoint), options.benchmark, options.task)
         stored.require(options.benchmark, options.task)
-        self.scoring = options.scoring or (
-            "objectness" if stored.config.model.objectness else "paper"
+        self._find = (_Ood if stored.program == "ood" else _OpenWorld)(
+            stored, options, self.hardware.device
         )
-        settings = {"scoring": self.scoring, "threshold": options.threshold}
-        config = override_sections(stored.config, settings)
-        self.model, self.min_score = stored.model(config, self.hardware.device), options.min_score
-        self.images = replace(
-            config.images, short_side=options.short_side or config.images.short_side
-        )
-        self.names = stored.classes.names[: self.model.known]
+        self.model, self.scoring = self._find.model, self._find.scoring
+        images, self.min_score = stored.config.images, options.min_score
+        self.images = replace(images, short_side=options.short_side or images.short_side)
+        self.names = stored.classes.names[: stored.classes.known(stored.task)]
 
     @overload
     def __call__(self, image: Picture) -> Detections: ...
@@ -67,9 +103,7 @@ class Detector:
         sample = Sample("", Path(), upright.size)
         batch = collate([for_inference(upright, sample, self.images)]).to(self.hardware.device)
         with torch.no_grad(), self.hardware.autocast():
-            selected = self.model.detect(batch, self.scoring)
-        (found,) = to_detections(selected, [sample], self.model.classes)
-        found = shown(found, self.model, self.scoring, self.min_score)
+            found = self._find(batch, sample, self.min_score)
         if self.min_score == 0:
             return found
         return replace(found, boxes=found.boxes.clip(0, np.array(upright.size * 2, np.float32)))

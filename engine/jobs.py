@@ -9,6 +9,7 @@ from typing import Any
 from datasets.open_world import Benchmark
 from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint
 from engine.command import Command
+from engine.config import Config
 from engine.devices import Hardware
 from engine.presets import make_config
 from engine.report import evaluate_task
@@ -20,7 +21,9 @@ from util.errors import UserError
 from util.process import is_first, say
 
 
-def _starting_point(command: Command, flags: dict[str, Any]) -> tuple[int, Checkpoint | None]:
+def _starting_point(
+    command: Command, flags: dict[str, Any]
+) -> tuple[int, Checkpoint[Config] | None]:
     """The task to train, and the checkpoint that it starts from."""
     task, output = command.task or 1, command.output_folder(flags)
     if command.checkpoint:
@@ -42,7 +45,7 @@ def _starting_point(command: Command, flags: dict[str, Any]) -> tuple[int, Check
     return task, start
 
 
-def _inherited(start: Checkpoint, typed: dict[str, Any]) -> dict[str, Any]:
+def _inherited(start: Checkpoint[Config], typed: dict[str, Any]) -> dict[str, Any]:
     """The earlier task's flags that still apply."""
     dropped = {"threshold"}
     if "cue" in typed or "{task}" not in start.flags.get("pseudo_labels", ""):
@@ -84,7 +87,7 @@ def _print_task(record: dict[str, Any], folder: Path) -> None:
     say(f"Curves: tensorboard --logdir {shlex.quote(str(folder / 'tensorboard'))}")
 
 
-def _checkpoints(command: Command, flags: dict[str, Any]) -> Iterator[Checkpoint]:
+def _checkpoints(command: Command, flags: dict[str, Any]) -> Iterator[Checkpoint[Config]]:
     given = Path(command.checkpoint or command.output_folder(flags))
     if command.checkpoint and (not given.is_dir() or (given / FILE_NAME).exists()):
         checkpoint = load_checkpoint(given, flags.get("benchmark"), command.task)

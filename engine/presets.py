@@ -106,8 +106,7 @@ def _implied(base: Config, typed: Mapping[str, Any]) -> dict[str, Any]:
         implied["proposal_batch_size"] = typed["batch_size"]
         implied["proposal_lr"] = proposals.lr * typed["batch_size"] / proposals.batch_size
     for prefix, schedule in ({"": base.train, "proposal_": proposals} | later).items():
-        stretch = (implied | dict(typed)).get(f"{prefix}epochs", schedule.epochs) / schedule.epochs
-        implied[f"{prefix}lr_drops"] = [epoch * stretch for epoch in schedule.lr_drops]
+        implied |= schedule.implied(implied | dict(typed), prefix)
     if "short_side" in typed:
         area = min(1, (typed["short_side"] / base.images.short_side) ** 2)
         per_level = max(20, round(base.proposals.per_level * area))

@@ -1,15 +1,14 @@
 """The evaluation stage: one pass over the images gives every scoring's metrics, and figures."""
 
-import platform
 from collections.abc import Sequence
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from datasets.open_world import Benchmark
+from engine.build import restore_model
 from engine.calibration import shown
 from engine.checkpoint import Checkpoint
 from engine.checks import check_images
@@ -17,18 +16,17 @@ from engine.config import Config
 from engine.curves import Curves, read_losses
 from engine.devices import Hardware
 from engine.infer import infer, to_detections
-from engine.run_folder import FORMAT, other_evaluation, read_record
+from engine.run_folder import FORMAT, evaluation_folder, images_key, read_record, versions
 from evaluation.figures import draw_across_tasks, draw_images, plot_embeddings, plot_losses
 from evaluation.open_world import evaluate
 from evaluation.results import as_written, read_detections, write_detections
 from models.deformable_detr import DeformableDETR
 from models.o1o import O1O
-from oddspot import __version__
 from util.batch import Batch
 from util.distributed import agreed
 from util.files import digest, write_json
 from util.process import is_first
-from util.structures import UNKNOWN, Array, Detections, Sample, annotation_digest
+from util.structures import UNKNOWN, Array, Detections, Sample
 
 DRAWN_IMAGES = 8
 EMBEDDED_IMAGES = 1000
@@ -40,11 +38,6 @@ class Seen(NamedTuple):
     by_scoring: dict[str, Detections]
     queries: Array  # (N, C), those matched to its objects
     labels: Array  # (N,), of those objects
-
-
-def versions() -> dict[str, str]:
-    libraries = {name: version(name) for name in ("torch", "torchvision", "numpy", "pillow")}
-    return {"oddspot": __version__, "python": platform.python_version()} | libraries
 
 
 def evaluation_samples(benchmark: Benchmark, config: Config, task: int) -> list[Sample]:
@@ -126,31 +119,26 @@ def _draw(
     return draw_images(figures / "detections.png", drawn, kept)
 
 
-def _destination(folder: Path, checkpoint: Checkpoint, key: str) -> Path:
-    """The task's folder holds its own first evaluation; any other gets a folder inside it."""
-    if (folder / "metrics.json").exists():
-        fits = read_record(folder / "metrics.json")["evaluation"]["key"] == key
-    else:
-        own = checkpoint.path.resolve().parent == folder.resolve()
-        fits = own or not (folder / "config.json").exists()
-    return folder if fits else other_evaluation(folder, key)
-
-
 def evaluate_task(
-    checkpoint: Checkpoint, config: Config, benchmark: Benchmark, hardware: Hardware, folder: Path
+    checkpoint: Checkpoint[Config],
+    config: Config,
+    benchmark: Benchmark,
+    hardware: Hardware,
+    folder: Path,
 ) -> tuple[dict[str, Any], Path]:
     """The metrics, and the folder that holds them. The same evaluation is never run twice."""
     task, settings = checkpoint.task, config.evaluation
     samples = evaluation_samples(benchmark, config, task)
     check_images(samples)
     sizes = config.images.short_side, config.images.long_side
-    data = annotation_digest(samples), digest(sample.path.stat().st_size for sample in samples)
-    key = digest([checkpoint.digest, task, settings, sizes, data, hardware.precision])
-    folder = agreed(_destination(folder, checkpoint, key))
+    key = digest(
+        [checkpoint.digest, task, settings, sizes, images_key(samples), hardware.precision]
+    )
+    folder = evaluation_folder(folder, checkpoint.path, key)
     if agreed((folder / "metrics.json").exists()):
         return read_record(folder / "metrics.json"), folder
 
-    model = checkpoint.model(config, hardware.device)
+    model = restore_model(checkpoint, config, hardware.device)
     seen = _look(model, samples, config, hardware)
     record: dict[str, Any] = {}
     if is_first():

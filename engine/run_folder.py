@@ -1,16 +1,25 @@
-"""A task's folder: who may write to it, and whether it holds the run that was asked for."""
+"""A run's folder: who may write to it, and whether it holds the run that was asked for."""
 
+import platform
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from util.distributed import agreed, gather
+from datasets.folder import list_digest
+from engine.config import RunConfig
+from engine.devices import Hardware
+from oddspot import __version__
+from util.distributed import agreed, barrier, gather, world_size
 from util.errors import UserError
-from util.files import read_json, write_json
+from util.files import digest, read_json, write_json
 from util.process import is_first
+from util.structures import Sample, annotation_digest
 
 FORMAT = 1  # of config.json and metrics.json, and so of the folder
 
@@ -32,7 +41,9 @@ def locked(folder: Path) -> Iterator[None]:
             try:
                 stack.enter_context(FileLock(folder / ".lock", timeout=0))
                 for partial in folder.rglob(".*.partial"):  # left by a killed write
-                    partial.unlink()
+                    # An OOD run's folder may also hold open-world tasks, which have their own lock.
+                    if not partial.relative_to(folder).parts[0].startswith("task"):
+                        partial.unlink()
             except Timeout:
                 free = False
         if not agreed(free):
@@ -46,11 +57,53 @@ def other_evaluation(folder: Path, key: str) -> Path:
     return folder / f"eval-{key[:8]}"
 
 
+def evaluation_folder(folder: Path, checkpoint: Path, key: str) -> Path:
+    """A run's folder holds its own first evaluation; any other gets a folder inside it."""
+    if (folder / "metrics.json").exists():
+        fits = read_record(folder / "metrics.json")["evaluation"]["key"] == key
+    else:
+        own = checkpoint.resolve().parent == folder.resolve()
+        fits = own or not (folder / "config.json").exists()
+    return agreed(folder if fits else other_evaluation(folder, key))
+
+
+def images_key(samples: list[Sample]) -> tuple[str, str]:
+    """Changes with the annotations and the image files, but not when they move."""
+    return annotation_digest(samples), digest(sample.path.stat().st_size for sample in samples)
+
+
+def versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "torchvision", "numpy", "pillow")}
+    return {"oddspot": __version__, "python": platform.python_version()} | libraries
+
+
+def training_record(
+    run: RunConfig, batch_size: int, samples: list[Sample], hardware: Hardware
+) -> dict[str, Any]:
+    return asdict(run) | {
+        "total_batch": min(batch_size, len(samples)),
+        "processes": world_size(),
+        "precision": hardware.precision,
+        "images": len(samples),
+        "list_digest": list_digest(samples),
+        "versions": versions(),
+    }
+
+
+def tidy(folder: Path) -> Path:
+    """Once the checkpoint is written, nothing is left to resume."""
+    barrier()
+    if is_first():
+        shutil.rmtree(folder / "stages", ignore_errors=True)
+    return folder
+
+
 def _start_afresh(folder: Path, identity: dict[str, Any]) -> None:
     if (folder / "metrics.json").exists():  # of some other checkpoint: it makes way, and is kept
         aside = other_evaluation(folder, read_record(folder / "metrics.json")["evaluation"]["key"])
         aside.mkdir(exist_ok=True)
-        for name in ("figures", "tensorboard", "detections.json", "metrics.json"):
+        detections = [path.name for path in folder.glob("detections*.json")]
+        for name in ("figures", "tensorboard", *detections, "metrics.json"):
             if (folder / name).exists():
                 (folder / name).replace(aside / name)
     (folder / "exemplars.txt").unlink(missing_ok=True)

@@ -1,30 +1,29 @@
 """The stages of one open-world task. Each is skipped if its result is already in the folder."""
 
-import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from datasets.open_world import Benchmark, list_digest
+from datasets.open_world import Benchmark
 from datasets.voc import read_ids
-from engine.build import build_model
+from engine.build import build_model, require_scoring
 from engine.calibration import calibrate
-from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint, require_scoring
+from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint
 from engine.checks import check_images
 from engine.config import Config
 from engine.devices import Hardware
 from engine.maps import geometry_source
 from engine.pseudo_labelling import add_pseudo_labels, given_proposals, make_proposals
 from engine.replay import select_exemplars
-from engine.report import evaluation_samples, versions
-from engine.run_folder import claim
+from engine.report import evaluation_samples
+from engine.run_folder import claim, tidy, training_record
 from engine.train import fit
 from models.backbone import load_pretrained
 from models.deformable_detr import DeformableDETR
 from util.config import to_flat_dict
-from util.distributed import agreed, barrier, world_size
+from util.distributed import agreed, world_size
 from util.errors import UserError
 from util.files import write_text
 from util.process import is_first, say
@@ -36,10 +35,10 @@ def train_task(
     config: Config,
     flags: dict[str, Any],
     benchmark: Benchmark,
-    start: Checkpoint | None,
+    start: Checkpoint[Config] | None,
     hardware: Hardware,
     folder: Path,
-) -> Checkpoint:
+) -> Checkpoint[Config]:
     classes = benchmark.classes
     known, introduced = range(classes.known(task)), classes.introduced(task)
     # From here on, no object of a later task exists.
@@ -47,7 +46,7 @@ def train_task(
     claim(folder, _identity(config, task, samples, start))
     if agreed((folder / FILE_NAME).exists()):
         say(f"{folder} is already trained")
-        return _finished(folder)
+        return load_checkpoint(tidy(folder))
 
     # Whatever can be wrong with the inputs shows before any training.
     _check_batches(config, task)
@@ -99,19 +98,11 @@ def train_task(
         provenance = _provenance(config, schedule.batch_size, samples, hardware)
         state = model.state_dict(), moments, exemplars, provenance
         Checkpoint(folder / FILE_NAME, config, flags, classes, task, *state).save()
-    return _finished(folder)
-
-
-def _finished(folder: Path) -> Checkpoint:
-    barrier()
-    checkpoint = load_checkpoint(folder)
-    if is_first():
-        shutil.rmtree(folder / "stages", ignore_errors=True)
-    return checkpoint
+    return load_checkpoint(tidy(folder))
 
 
 def _identity(
-    config: Config, task: int, samples: list[Sample], start: Checkpoint | None
+    config: Config, task: int, samples: list[Sample], start: Checkpoint[Config] | None
 ) -> dict[str, Any]:
     """All that decides the weights. The data may move, and be evaluated in other ways."""
     free = {"data", *asdict(config.evaluation)}
@@ -140,7 +131,7 @@ def _check_batches(config: Config, task: int) -> None:
 
 
 def _starting_model(
-    config: Config, benchmark: Benchmark, task: int, start: Checkpoint | None
+    config: Config, benchmark: Benchmark, task: int, start: Checkpoint[Config] | None
 ) -> DeformableDETR:
     torch.manual_seed(config.run.seed)
     model = build_model(config, benchmark.classes, task)
@@ -157,7 +148,7 @@ def _earlier_exemplars(
     config: Config,
     benchmark: Benchmark,
     task: int,
-    start: Checkpoint | None,
+    start: Checkpoint[Config] | None,
     hardware: Hardware,
 ) -> list[str]:
     if start is None or task == 1:
@@ -176,17 +167,8 @@ def _provenance(
     config: Config, batch_size: int, samples: list[Sample], hardware: Hardware
 ) -> dict[str, Any]:
     file = None if config.pseudo.cue == "none" else config.pseudo.pseudo_labels
-    return {
-        "preset": config.run.preset,
-        "seed": config.run.seed,
-        "total_batch": min(batch_size, len(samples)),
-        "max_steps": config.run.max_steps,
-        "processes": world_size(),
-        "precision": hardware.precision,
+    return training_record(config.run, batch_size, samples, hardware) | {
         "backbone_weights": config.model.backbone_weights,
         "cue": file or config.pseudo.cue,
         "geometry": "none" if file else geometry_source(config),
-        "images": len(samples),
-        "list_digest": list_digest(samples),
-        "versions": versions(),
     }

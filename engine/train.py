@@ -10,7 +10,7 @@ import warnings
 import zlib
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,15 @@ from util.process import is_first, progress
 from util.structures import Sample
 
 Moments = dict[str, dict[str, Tensor]]  # the optimiser's state, by parameter name
+WATCHED = "watch/"  # a model's outputs that are named so are plotted, and are not losses
+
+
+class BeforeStep(Protocol):
+    """Work of a method's own before each update, such as training a GAN."""
+
+    def __call__(self, batches: list[Batch]) -> tuple[list[Batch], dict[str, Tensor]]: ...
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> None: ...
 
 
 def derived_seed(*parts: object) -> int:
@@ -36,7 +45,8 @@ def derived_seed(*parts: object) -> int:
 
 
 def rate_factor(schedule: Schedule, step: int, per_epoch: int, steps: int) -> float:
-    factor = 0.1 ** sum(step >= epoch * per_epoch for epoch in schedule.lr_drops)
+    unit = 1 if schedule.steps else per_epoch
+    factor = 0.1 ** sum(step >= drop * unit for drop in schedule.lr_drops)
     if step < schedule.warmup:
         factor *= 0.001 + 0.999 * step / schedule.warmup
     return factor * ((1 + math.cos(math.pi * step / steps)) / 2 if schedule.cosine else 1)
@@ -45,8 +55,10 @@ def rate_factor(schedule: Schedule, step: int, per_epoch: int, steps: int) -> fl
 class Optimisation:
     """One update from a step's batches. The model gives named losses, and `parameter_groups`."""
 
-    def __init__(self, model: Any, schedule: Schedule, hardware: Hardware) -> None:
-        self.model, self.schedule, self.hardware = model, schedule, hardware
+    def __init__(
+        self, model: Any, schedule: Schedule, hardware: Hardware, before: BeforeStep | None = None
+    ) -> None:
+        self.model, self.schedule, self.hardware, self.before = model, schedule, hardware, before
         backbone_lr = schedule.lr if schedule.backbone_lr is None else schedule.backbone_lr
         rates = {"main": schedule.lr, "slow": schedule.lr / 10, "backbone": backbone_lr}
         groups = [group | {"peak": rates[group["rate"]]} for group in model.parameter_groups()]
@@ -66,7 +78,10 @@ class Optimisation:
         if world_size() > 1:
             # For a 1 x 1 kernel, channels-last strides differ in name only.
             warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
-            self.parallel = DistributedDataParallel(model, gradient_as_bucket_view=True)
+            late = getattr(model, "has_late_starters", False)  # parts that wait for their loss
+            self.parallel = DistributedDataParallel(
+                model, gradient_as_bucket_view=True, find_unused_parameters=late
+            )
 
     def moments(self) -> Moments:
         return {self.names[i]: state for i, state in self.optimizer.state_dict()["state"].items()}
@@ -75,20 +90,25 @@ class Optimisation:
         state = {index: moments[name] for index, name in enumerate(self.names) if name in moments}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
 
-    def step(self, batches: list[Batch], step_images: int, factor: float) -> dict[str, Tensor]:
+    def step(
+        self, batches: list[Batch], step_images: int, factor: float, progress: float = 0
+    ) -> dict[str, Tensor]:
         """Returns this process's share of each loss."""
         device = self.hardware.device
         counts = torch.stack([batch.targets.valid.sum() for batch in batches])
         targets = total(counts.sum().to(device, non_blocking=True)).clamp(min=1)
-        sums: dict[str, Tensor] = {}
+        batches = [batch.to(device)._replace(progress=progress) for batch in batches]
+        batches, watched = self.before(batches) if self.before else (batches, {})
+        sums = {name: value.detach() / world_size() for name, value in watched.items()}
         for batch in batches:
             share = len(batch.images) / step_images
             waits = self.parallel is not None and batch is not batches[-1]
             with self.parallel.no_sync() if self.parallel and waits else nullcontext():
                 with self.hardware.autocast():
-                    inputs = batch.to(device)._replace(target_share=targets * share)
+                    inputs = batch._replace(target_share=targets * share)
                     losses = (self.parallel or self.model)(inputs)
-                terms = share * torch.stack(list(losses.values()))
+                values = [v.detach() if k.startswith(WATCHED) else v for k, v in losses.items()]
+                terms = share * torch.stack(values)
                 self.scaler.scale(terms.sum() * world_size()).backward()  # DDP takes the mean
             for name, term in zip(losses, terms.detach(), strict=True):
                 sums[name] = sums[name] + term if name in sums else term
@@ -138,6 +158,7 @@ def fit(
     folder: Path,
     stage: str,
     moments: Moments | None = None,
+    before_step: BeforeStep | None = None,
 ) -> Moments:
     """Train one stage, or what is left of it. `folder` gets `stages/` and `tensorboard/`."""
     seed, path = derived_seed(run.seed, stage), folder / "stages" / f"{stage}.pt"
@@ -148,15 +169,18 @@ def fit(
             f"stage {stage} has {steps.batch_size} images in a step, for {world_size()} processes; "
             "start fewer processes"
         )
-    last = min(math.ceil(schedule.epochs * steps.per_epoch), run.max_steps or 2**62)
+    last = schedule.steps or math.ceil(schedule.epochs * steps.per_epoch)
+    last = min(last, run.max_steps or last)
     first, scaler_state = 0, None
     if agreed(path.exists()):
         saved = load(path)
         model.load_state_dict(saved["model"])
         first, moments, scaler_state = saved["step"], saved["moments"], saved["scaler"]
+        if before_step:
+            before_step.load_state_dict(saved["before_step"])
     if first == last:
         return moments or {}
-    optimisation = Optimisation(model.train(), schedule, hardware)
+    optimisation = Optimisation(model.train(), schedule, hardware, before_step)
     optimisation.restore(moments or {})
     if scaler_state:
         optimisation.scaler.load_state_dict(scaler_state)
@@ -174,7 +198,7 @@ def fit(
                 torch.cuda.manual_seed(derived_seed(seed, step, my_rank()))
             factor, done = rate_factor(schedule, step, steps.per_epoch, last), step + 1
             try:
-                recent.append(optimisation.step(batches, steps.batch_size, factor))
+                recent.append(optimisation.step(batches, steps.batch_size, factor, step / last))
             except torch.OutOfMemoryError:
                 raise UserError(
                     f"{hardware.device} ran out of memory on {len(batches[0].images)} images; run "
@@ -184,7 +208,8 @@ def fit(
                 continue
             losses, now = _mean_losses(recent, done, steps, stage), time.monotonic()
             speed = len(recent) * steps.batch_size / (now - logged_at)
-            scalars = {f"loss/{name}": value for name, value in losses.items()}
+            scalars = {name: losses.pop(name) for name in list(losses) if name.startswith(WATCHED)}
+            scalars |= {f"loss/{name}": value for name, value in losses.items()}
             scalars |= {"loss/total": sum(losses.values()), "rate": schedule.lr * factor}
             curves.scalars(scalars | {"images_per_second": speed}, done)
             bar.set_postfix(loss=f"{sum(losses.values()):.2f}", refresh=False)
@@ -195,6 +220,7 @@ def fit(
                     curves.flush()
                     state = {"step": done, "model": model.state_dict()}
                     state |= {"moments": optimisation.moments()}
+                    state |= {"before_step": before_step and before_step.state_dict()}
                     save(path, state | {"scaler": optimisation.scaler.state_dict()})
                 saved_at = time.monotonic()
     barrier()

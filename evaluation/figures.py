@@ -48,14 +48,14 @@ def draw_across_tasks(path: Path, sample: Sample, by_task: Mapping[int, Detectio
     save_picture(path, sheet(pictures, [f"task {task}" for task in by_task]))
 
 
-def _figure(columns: int) -> tuple[Any, Any]:
+def new_figure(columns: int) -> tuple[Any, Any]:
     from matplotlib.figure import Figure  # slow to import
 
     figure = Figure((6 * columns, 4.5), layout="constrained")
     return figure, figure.subplots(1, columns, squeeze=False)[0]
 
 
-def _save(path: Path, figure: Any) -> None:
+def save_figure(path: Path, figure: Any) -> None:
     with atomic_write(path, durable=False) as file:
         figure.savefig(file, format="png", dpi=110)
 
@@ -64,7 +64,7 @@ def plot_embeddings(path: Path, queries: Array, groups: Sequence[str]) -> None:
     """The (N, C) queries matched to objects, on their first two principal components."""
     centred = queries - queries.mean(0)
     points = centred @ np.linalg.eigh(centred.T @ centred).eigenvectors[:, :-3:-1]
-    figure, (axes,) = _figure(1)
+    figure, (axes,) = new_figure(1)
     for index, group in enumerate(sorted(set(groups), key=lambda name: (name != UNKNOWN, name))):
         style = (
             {"color": "0.7", "marker": "x"}
@@ -74,13 +74,13 @@ def plot_embeddings(path: Path, queries: Array, groups: Sequence[str]) -> None:
         axes.scatter(*points[np.array(groups) == group].T, s=10, label=group, **style)
     axes.set(title="Queries matched to test objects, by superclass (PCA)", xticks=[], yticks=[])
     figure.legend(loc="outside right center", frameon=False)
-    _save(path, figure)
+    save_figure(path, figure)
 
 
 def plot_losses(
     path: Path, stages: Mapping[str, Mapping[str, Sequence[tuple[int, float]]]]
 ) -> None:
-    figure, panels = _figure(len(stages))
+    figure, panels = new_figure(len(stages))
     for axes, (stage, curves) in zip(panels, stages.items(), strict=True):
         for name, points in curves.items():
             style = {"color": "black"} if name == "total" else {"linewidth": 1}
@@ -90,16 +90,16 @@ def plot_losses(
         axes.set(title=stage, xlabel="step", ylabel="weighted loss")
         axes.semilogy(nonpositive="mask")
         axes.legend(fontsize="small", ncols=2, frameon=False)
-    _save(path, figure)
+    save_figure(path, figure)
 
 
 def plot_trade_off(path: Path, rows: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
     """Known mAP against U-Recall: each row's runs, and their mean."""
-    figure, (axes,) = _figure(1)
+    figure, (axes,) = new_figure(1)
     for title, runs in rows.items():
         points = np.array([(run["unknown_recall"] or 0, run["map_both"]) for run in runs])
         (mean,) = axes.plot(*points.mean(0), "o", label=title)
         axes.plot(*points.T, ".", color=mean.get_color(), alpha=0.4)
     axes.set(xlabel="U-Recall", ylabel="known mAP")
     figure.legend(loc="outside right center", frameon=False)
-    _save(path, figure)
+    save_figure(path, figure)

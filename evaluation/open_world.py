@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from util.boxes import iou
+from util.boxes import overlapping_pairs
 from util.structures import Array, ClassSplit, Detections, Sample
 
 RECALL_LEVELS = np.arange(11) * 0.1  # as published: 0.3, 0.6 and 0.7 lie just above those values
 TO_VOC = (1, 1, 0, 0)
-PAIRS_AT_ONCE = 2**20
 
 
 class Verdicts(NamedTuple):
@@ -37,22 +36,12 @@ def printf_round(values: Array, decimals: int) -> Array:
 
 def _best_hit(boxes: Array, keys: Array, objects: Array, object_keys: Array) -> Array:
     """For each box, the object with its key that it overlaps most, if by over 0.5; else -1."""
-    by_key = np.argsort(object_keys, kind="stable")
-    first, end = (np.searchsorted(object_keys[by_key], keys, side) for side in ("left", "right"))
+    row, other, overlap = overlapping_pairs(boxes, keys, objects, object_keys, inclusive=True)
+    order = np.flatnonzero(overlap > 0.5)
+    order = order[np.argsort(-overlap[order], kind="stable")]
+    hit_rows, best = np.unique(row[order], return_index=True)
     hits = np.full(len(boxes), -1)
-    candidates = np.flatnonzero(end > first)
-    chunks = max(1, int((end - first).sum()) // PAIRS_AT_ONCE)
-    for rows in np.array_split(candidates, chunks):
-        counts = (end - first)[rows]
-        row = np.repeat(rows, counts)
-        other = by_key[
-            np.arange(len(row)) + np.repeat(first[rows] - counts.cumsum() + counts, counts)
-        ]
-        overlap = iou(boxes[row], objects[other], inclusive=True)
-        order = np.flatnonzero(overlap > 0.5)
-        order = order[np.argsort(-overlap[order], kind="stable")]
-        hit_rows, best = np.unique(row[order], return_index=True)
-        hits[hit_rows] = other[order[best]]
+    hits[hit_rows] = other[order[best]]
     return hits
 
 

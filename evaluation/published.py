@@ -1,9 +1,8 @@
-"""Table 1 of the O1O paper (Yavuz and Güney, ACCV 2024). These figures are theirs, not ours.
+"""The papers' tables. These figures are theirs, not ours."""
 
-A row gives U-Recall and mAP for task 1; U-Recall and previous, current and both mAP for tasks 2
-and 3; and the three mAPs for task 4. Each table is keyed by the test list that it was scored on.
-"""
-
+# Table 1 of O1O (Yavuz and Güney, ACCV 2024), by the test list that it was scored on. A row gives
+# U-Recall and mAP for task 1; U-Recall and previous, current and both mAP for tasks 2 and 3; and
+# the three mAPs for task 4.
 TABLE_1: dict[str, dict[str, str]] = {
     "owod_all_task_test": {
         "ORE - ebui": "4.9 56.0 2.9 52.7 26.0 39.4 3.9 38.2 12.7 29.7 29.6 12.4 25.3",
@@ -33,5 +32,34 @@ TABLE_1: dict[str, dict[str, str]] = {
         "USD - asf": "19.2 72.9 22.4 64.9 38.9 51.2 25.4 50.1 34.7 45.0 43.4 33.6 40.9",
         "USD": "51.1 69.8 52.1 60.9 33.8 46.7 49.9 45.8 30.2 40.6 39.0 28.7 36.4",
         "O1O": "49.8 72.6 51.1 65.3 44.9 54.6 48.1 49.5 41.5 46.8 47.3 42.0 45.9",
+    },
+}
+
+# Table 1 of SR-VAE's slides (Wu and Deng, CVPR 2023), by in-distribution set: FPR95 and AUROC with
+# COCO as the OOD set, the same with Open Images, and mAP.
+OOD_TABLE_1: dict[str, dict[str, str]] = {
+    "voc": {
+        "msp": "70.99 83.45 73.13 81.91 48.7",
+        "odin": "59.82 82.20 63.14 82.59 48.7",
+        "mahalanobis": "67.73 81.45 65.41 81.48 48.7",
+        "gram": "62.75 79.88 67.42 77.62 48.7",
+        "energy": "56.89 83.69 58.69 82.98 48.7",
+        "generalized_odin": "59.57 83.12 70.28 79.23 48.1",
+        "csi": "59.91 81.83 57.41 82.95 48.1",
+        "gan": "60.93 83.67 59.97 82.67 48.5",
+        "vos": "47.53 88.70 51.33 85.23 48.9",
+        "sr_vae": "42.17 90.28 46.26 87.89 49.4",
+    },
+    "bdd": {
+        "msp": "80.94 75.87 79.04 77.38 31.2",
+        "odin": "62.85 74.44 58.92 76.61 31.2",
+        "mahalanobis": "55.74 85.71 47.69 88.05 31.2",
+        "gram": "60.93 74.93 77.55 59.38 31.2",
+        "energy": "60.06 77.48 54.97 79.60 31.2",
+        "generalized_odin": "57.27 85.22 50.17 87.18 31.8",
+        "csi": "47.10 84.09 37.06 87.99 30.6",
+        "gan": "57.03 78.82 50.61 81.25 31.4",
+        "vos": "44.27 86.87 35.54 88.52 31.3",
+        "sr_vae": "32.23 90.69 21.81 93.55 31.5",
     },
 }

@@ -11,7 +11,16 @@ import numpy as np
 from util.boxes import corner_and_size, corners, read_boxes, read_scores
 from util.errors import UserError, describe
 from util.files import atomic_write, read_json
-from util.structures import UNKNOWN, Array, ClassSplit, Detections, ImageIndex, Sample, name_key
+from util.structures import (
+    UNKNOWN,
+    Array,
+    ClassSplit,
+    Detections,
+    ImageIndex,
+    OodDetections,
+    Sample,
+    name_key,
+)
 
 
 def _rounded(found: Detections) -> tuple[Array, Array]:
@@ -34,11 +43,15 @@ def write_detections(path: Path, images: Iterable[tuple[str, str, Detections]]) 
             rows = zip(
                 found.labels.tolist(), found.names, boxes.tolist(), scores.tolist(), strict=True
             )
-            image = {"image_id": image_id, "file_name": file_name}
+            image: dict[str, object] = {"image_id": image_id, "file_name": file_name}
             records = [
                 image | {"category_id": label, "category": name, "bbox": box, "score": score}
                 for label, name, box, score in rows
             ]
+            if isinstance(found, OodDetections):
+                for row, record in enumerate(records):
+                    record["roi_confidence"] = float(found.confidence[row])
+                    record["ood_scores"] = {k: float(v[row]) for k, v in found.ood_scores.items()}
             if records:
                 file.write((separator + json.dumps(records, allow_nan=False)[1:-1]).encode())
                 separator = ",\n"

@@ -36,25 +36,25 @@ def cell(name: str, value: float | None) -> str:
     return "-" if value is None else f"{value:.{decimals}f}"
 
 
+def spread(values: Sequence[Any], decimals: int = 1) -> str:
+    """The mean of some runs' figures, with their standard deviation if there are several."""
+    if None in values:
+        return "-"
+    deviation = f" ± {stdev(values):.{decimals}f}" if len(values) > 1 else ""
+    return f"{fmean(values):.{decimals}f}{deviation}"
+
+
 def metrics_table(rows: Mapping[str, Mapping[str, Any]], corner: str = "") -> Table:
     body = [[title, *(cell(name, row[name]) for name in TITLES)] for title, row in rows.items()]
     return [[corner, *TITLES.values()], *body]
 
 
 def spread_table(rows: Mapping[str, Sequence[Mapping[str, Any]]]) -> Table:
-    """Each row's mean over its runs, with their standard deviation if there are several."""
     names = ("unknown_recall", "map_both", "unknown_recall_at_10", "unknown_ap")
-
-    def summary(name: str, values: list[Any]) -> str:
-        if None in values or len(values) == 1:
-            return cell(name, values[0])
-        return f"{cell(name, fmean(values))} ± {cell(name, stdev(values))}"
 
     table = [["", "Seeds", *(TITLES[name] for name in names)]]
     for title, runs in rows.items():
-        table.append(
-            [title, str(len(runs)), *(summary(n, [run[n] for run in runs]) for n in names)]
-        )
+        table.append([title, str(len(runs)), *(spread([run[n] for run in runs]) for n in names)])
     return table
 
 

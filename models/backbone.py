@@ -58,6 +58,9 @@ class ResNet(nn.Module):
         self.channels = [self.body.fc.in_features // shrink for shrink in (8, 4, 2, 1)]
         del self.body.fc
         self.stages = [self.body.layer1, self.body.layer2, self.body.layer3, self.body.layer4]
+        # The channels and stride of each shortcut convolution, which SAFE reads.
+        shortcuts = [index for index, stage in enumerate(self.stages) if stage[0].downsample]
+        self.taps = [(self.channels[index], 4 << index) for index in shortcuts]
         for stage in self.stages:
             for block in stage:  # without weights or batch statistics, activations would explode
                 getattr(block, "bn3", block.bn2).weight.fill_(0.25)
@@ -67,7 +70,7 @@ class ResNet(nn.Module):
         for frozen in (self.body.conv1, self.body.bn1, self.body.layer1):
             frozen.requires_grad_(False)
 
-    def forward(self, x: Tensor) -> list[Tensor]:
+    def forward(self, x: Tensor, taps: list[Tensor] | None = None) -> list[Tensor]:
         x = self.body.maxpool(_convolve(x, self.body.conv1, self.body.bn1)).relu_()
         maps = []
         for stage in self.stages:
@@ -76,7 +79,11 @@ class ResNet(nn.Module):
                 y = _convolve(y, block.conv2, block.bn2)
                 if hasattr(block, "conv3"):
                     y = _convolve(y.relu_(), block.conv3, block.bn3)
-                x = y.add_(_convolve(x, *block.downsample) if block.downsample else x).relu_()
+                if block.downsample:
+                    x = _convolve(x, *block.downsample)
+                    if taps is not None:
+                        taps.append(x)
+                x = y.add_(x).relu_()
             maps.append(x)
         return maps
 
@@ -91,16 +98,19 @@ class TinyNet(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.channels = [32, 64]
+        self.channels, self.taps = [32, 64], [(64, 8)] * 3
         self.stem = nn.Sequential(_unit(3, 16, 2), _unit(16, 32, 2), _unit(32, 32))
         self.down = _unit(32, 64, 2)
         self.residuals = nn.ModuleList(_unit(64, 64) for _ in range(3))
 
-    def forward(self, x: Tensor) -> list[Tensor]:
+    def forward(self, x: Tensor, taps: list[Tensor] | None = None) -> list[Tensor]:
         fine = self.stem(x)
         x = self.down(fine)
         for residual in self.residuals:
-            x = x + residual(x)
+            branch = residual(x)
+            if taps is not None:  # it has no shortcut convolutions, so these stand in
+                taps.append(branch)
+            x = x + branch
         return [fine, x]
 
 

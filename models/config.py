@@ -72,7 +72,7 @@ class LossConfig:
 
 @dataclass(frozen=True)
 class ProposalConfig:
-    backbone: Annotated[Backbone, "the proposal network's backbone"] = "resnet50"
+    backbone: Annotated[Backbone, "the network's backbone"] = "resnet50"
     backbone_weights: Annotated[str, "a hub name, a file, or none"] = "timm/resnet50.tv_in1k"
     width: Annotated[int, "channels of the feature pyramid"] = 256
     hidden: Annotated[int, "channels of the second stage"] = 1024

@@ -81,6 +81,11 @@ class MLP(nn.Module):
         return layer
 
 
+def in_float32(like: Tensor) -> torch.autocast:
+    """A context without autocast, on this tensor's device."""
+    return torch.autocast(like.device.type, enabled=False)
+
+
 def logit(x: Tensor) -> Tensor:
     x = x.clamp(0, 1)
     return torch.log(x.clamp(min=1e-5) / (1 - x).clamp(min=1e-5))

@@ -4,32 +4,29 @@ Neither stage classifies. Both predict how well a box is placed, which carries o
 classes that training never labelled. B images, A anchors, T targets; boxes are corners in pixels.
 """
 
-import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.ops import FeaturePyramidNetwork, nms, roi_align
+from torchvision.ops import FeaturePyramidNetwork, nms
 
 from models.backbone import Normalize, Statistics, build_backbone
 from models.config import ProposalConfig
+from models.regions import (
+    cell_corners,
+    decode,
+    encode,
+    has_area,
+    iou,
+    pad_for_stages,
+    pool_regions,
+    sample,
+    with_coarser_levels,
+)
 from util.batch import Batch, Targets
 
 KEPT_PER_IMAGE = 100
-DELTA_SCALE = (0.1, 0.1, 0.2, 0.2)
-
-
-def iou(first: Tensor, second: Tensor) -> Tensor:
-    """Of boxes that broadcast together. An inverted box overlaps nothing."""
-
-    def area(low: Tensor, high: Tensor) -> Tensor:
-        sides = (high - low).clamp(min=0)
-        return sides[..., 0] * sides[..., 1]
-
-    (low1, high1), (low2, high2) = first.chunk(2, -1), second.chunk(2, -1)
-    shared = area(torch.maximum(low1, low2), torch.minimum(high1, high2))
-    return shared / (area(low1, high1) + area(low2, high2) - shared).clamp(min=1e-6)
 
 
 def centerness(anchors: Tensor, boxes: Tensor) -> Tensor:
@@ -37,34 +34,6 @@ def centerness(anchors: Tensor, boxes: Tensor) -> Tensor:
     before, after = centres - boxes[..., :2], boxes[..., 2:] - centres
     balance = torch.minimum(before, after).clamp(min=0) / torch.maximum(before, after).clamp(1e-6)
     return balance.prod(-1).sqrt()
-
-
-def encode(regions: Tensor, boxes: Tensor) -> Tensor:
-    size, box_size = regions[:, 2:] - regions[:, :2], boxes[:, 2:] - boxes[:, :2]
-    shift = (boxes[:, :2] + box_size / 2 - regions[:, :2] - size / 2) / size
-    return torch.cat([shift, (box_size / size).log()], 1) / regions.new_tensor(DELTA_SCALE)
-
-
-def decode(regions: Tensor, deltas: Tensor) -> Tensor:
-    shift, growth = (deltas * regions.new_tensor(DELTA_SCALE)).chunk(2, 1)
-    size = regions[:, 2:] - regions[:, :2]
-    centre = regions[:, :2] + size * (0.5 + shift)
-    half = size * growth.clamp(max=math.log(1000 / 16)).exp() / 2
-    return torch.cat([centre - half, centre + half], 1)
-
-
-def draw(allowed: Tensor, count: Tensor | int, most: int) -> Tensor:
-    """A mask of up to `count` (at most `most`) random entries from each row of the mask."""
-    keys = torch.rand(allowed.shape, device=allowed.device) + allowed
-    picks = keys.topk(min(most, allowed.shape[1])).indices
-    wanted = (torch.arange(picks.shape[1], device=allowed.device) < count).expand_as(picks)
-    return torch.zeros_like(allowed).scatter(1, picks, wanted) & allowed
-
-
-def sample(positive: Tensor, negative: Tensor, size: int, most: int) -> tuple[Tensor, Tensor]:
-    """Up to `most` positives from each image, and negatives to make up `size`."""
-    positive = draw(positive, most, most)
-    return positive, draw(negative & ~positive, size - positive.sum(1, keepdim=True), size)
 
 
 def nearest_target(overlaps: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
@@ -107,24 +76,18 @@ class ProposalNetwork(nn.Module):
         return [{"params": trained, "rate": "main", "clip": False}]
 
     def feature_maps(self, batch: Batch) -> list[Tensor]:
-        pixels = self.normalize(batch)
-        multiple = 2 ** (len(self.backbone.channels) + 1)  # so that each stage halves exactly
-        pixels = F.pad(pixels, (0, -pixels.shape[3] % multiple, 0, -pixels.shape[2] % multiple))
+        pixels = pad_for_stages(self.normalize(batch), len(self.backbone.channels))
         stages = self.backbone(pixels)[self.first_stage :]
         return list(self.pyramid(dict(enumerate(stages))).values())[: self.config.levels]
 
     def first_pass(self, maps: list[Tensor], sizes: Tensor) -> tuple[Tensor, ...]:
         """Anchors (A, 4), their boxes (B, A, 4) and scores (B, A); the best of those, clipped."""
-        config, maps = self.config, list(maps)
-        while len(maps) < config.levels:
-            maps.append(maps[-1][:, :, ::2, ::2])
-        levels = []
-        for level, features in enumerate(maps):
+        config, levels = self.config, []
+        for level, features in enumerate(with_coarser_levels(maps, config.levels)):
             hidden = F.normalize(self.anchor_conv(features).relu().permute(0, 2, 3, 1), dim=-1)
             outputs = self.anchor_outputs(hidden).flatten(1, 2).float()
             stride = config.finest_stride << level
-            rows, columns = (torch.arange(n, device=sizes.device) for n in features.shape[2:])
-            centres = stride * torch.cartesian_prod(rows, columns).flip(1).repeat(1, 2)
+            centres = cell_corners(features, stride)
             outward = config.anchor_scale * stride * outputs.new_tensor([-1, -1, 1, 1])
             boxes, scores = centres + outward * outputs[..., :4], outputs[..., 4].sigmoid()
             top_scores, top = scores.detach().topk(min(config.per_level, scores.shape[1]))
@@ -136,13 +99,8 @@ class ProposalNetwork(nn.Module):
     def second_pass(self, maps: list[Tensor], images: Tensor, regions: Tensor) -> Tensor:
         """(R, 5) deltas and score logit, for (R, 4) regions of the (R,) images."""
         config = self.config
-        side = (regions[:, 2:] - regions[:, :2]).clamp(min=1e-3).prod(1).sqrt()
-        levels = (side / (14 * config.finest_stride)).log2().floor().clamp(0, len(maps) - 1)
         rois = torch.cat([images[:, None], regions], 1)
-        pooled = rois.new_zeros(len(rois), config.width, config.pool, config.pool)
-        for level, features in enumerate(maps):
-            here, scale = levels == level, 1 / (config.finest_stride << level)
-            pooled[here] = roi_align(features.float(), rois[here], config.pool, scale, 0, True)
+        pooled = pool_regions(maps, rois, config.finest_stride, config.pool)
         outputs: Tensor = self.region_outputs(self.region_layers(pooled.flatten(1))).float()
         return outputs
 
@@ -194,7 +152,7 @@ class ProposalNetwork(nn.Module):
         """Each image's best boxes, as fractions of it, and their scores."""
         maps = self.feature_maps(batch)
         *_, regions, first_scores = self.first_pass(maps, batch.sizes)
-        images, picks = (regions[..., 2:] > regions[..., :2]).all(-1).nonzero().unbind(1)
+        images, picks = has_area(regions).nonzero().unbind(1)
         outputs = self.second_pass(maps, images, regions[images, picks])
         boxes = decode(regions[images, picks], outputs[:, :4]) / batch.sizes.repeat(1, 2)[images]
         scores = (first_scores[images, picks] * outputs[:, 4].sigmoid()).sqrt()

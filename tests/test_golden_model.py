@@ -10,6 +10,7 @@ import oddspot
 from datasets.coco_classes import coco_classes
 from datasets.loader import collate
 from datasets.transforms import Example
+from engine.build import restore_model
 from engine.checkpoint import load_checkpoint
 from models.backbone import padding_mask
 from models.config import LossConfig, ModelConfig
@@ -37,7 +38,7 @@ def batch_of(run):
 def models(official_file):
     torch.backends.cudnn.allow_tf32 = False
     checkpoints = {f"t{task}": load_checkpoint(official_file, task=task) for task in (1, 2)}
-    return {name: item.model(item.config, DEVICE) for name, item in checkpoints.items()}
+    return {name: restore_model(item, item.config, DEVICE) for name, item in checkpoints.items()}
 
 
 @pytest.mark.parametrize("run", RUNS)

@@ -21,7 +21,8 @@ from models.backbone import RGB_STATISTICS, build_backbone, load_pretrained
 from models.criterion import Goals, giou, relative_targets, to_corners
 from models.denoising import noised_queries
 from models.layers import Dropout, Linear, feed_forward
-from models.proposals import ProposalNetwork, centerness, decode, encode, sample
+from models.proposals import ProposalNetwork, centerness
+from models.regions import decode, encode, sample
 from util.errors import UserError
 from util.structures import Sample
 

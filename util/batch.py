@@ -23,6 +23,8 @@ class Batch(NamedTuple):
     # This batch's share of the targets of the whole step, over all processes and accumulated
     # batches. Dividing losses by it makes the update independent of how a step is split.
     target_share: Tensor | None = None
+    progress: float = 0.0  # the share of the stage's steps that are done
+    fakes: Tensor | None = None  # generated images, in GAN synthesis
 
     def to(self, device: torch.device) -> "Batch":
         return self._replace(

@@ -6,6 +6,8 @@ import numpy as np
 
 from util.structures import Array
 
+PAIRS_AT_ONCE = 2**20
+
 
 def iou(first: Array, second: Array, inclusive: bool = False) -> Array:
     """Overlap of boxes that broadcast together. `inclusive` counts both end pixels, as VOC does."""
@@ -20,6 +22,25 @@ def iou(first: Array, second: Array, inclusive: bool = False) -> Array:
     )
     union = area(first[..., :2], first[..., 2:]) + area(second[..., :2], second[..., 2:]) - shared
     return np.asarray(shared / np.maximum(union, 1e-12))
+
+
+def overlapping_pairs(
+    boxes: Array, keys: Array, objects: Array, object_keys: Array, inclusive: bool = False
+) -> tuple[Array, Array, Array]:
+    """The box, object and IoU of each pair that shares a key and overlaps by at least 0.5, in order
+    of box and then of object."""
+    by_key = np.argsort(object_keys, kind="stable")
+    first, end = (np.searchsorted(object_keys[by_key], keys, side) for side in ("left", "right"))
+    pairs, chunks = [], max(1, int((end - first).sum()) // PAIRS_AT_ONCE)
+    for rows in np.array_split(np.flatnonzero(end > first), chunks):
+        counts = (end - first)[rows]
+        row = np.repeat(rows, counts)
+        starts = np.repeat(first[rows] - counts.cumsum() + counts, counts)
+        other = by_key[np.arange(len(row)) + starts]
+        overlap = iou(boxes[row], objects[other], inclusive)
+        pairs.append([values[overlap >= 0.5] for values in (row, other, overlap)])
+    row, other, overlap = map(np.concatenate, zip(*pairs, strict=True))
+    return row, other, overlap
 
 
 def suppress(boxes: Array, max_iou: float, protected: int = 0) -> Array:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -46,10 +46,10 @@ def barrier() -> None:
         dist.barrier()
 
 
-def total(tensor: Tensor) -> Tensor:
-    """Sum over the processes, in place."""
+def total(tensor: Tensor, operation: Literal["sum", "min", "max"] = "sum") -> Tensor:
+    """Combine over the processes, in place."""
     if world_size() > 1:
-        dist.all_reduce(tensor)
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, operation.upper()))
     return tensor
 
 

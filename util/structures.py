@@ -63,6 +63,9 @@ class ClassSplit:
         labels = {name_key(name): label for label, name in enumerate(self.names)}
         return labels | {name_key(other): labels[name_key(name)] for other, name in self.aliases}
 
+    def label_or_unknown(self, name: str) -> int:
+        return self._labels.get(name_key(name), self.unknown)
+
     def label(self, name: str, source: object) -> int:
         """The index of a class, in any accepted spelling. `source` is the file that names it."""
         try:
@@ -126,6 +129,19 @@ class Detections:
         return replace(
             self, boxes=self.boxes[keep], scores=self.scores[keep], labels=self.labels[keep]
         )
+
+
+@dataclass(frozen=True, slots=True)
+class OodDetections(Detections):
+    """With what decides whether each is in-distribution."""
+
+    confidence: Array  # (N,), the highest probability that its RoI gave to any class
+    ood_scores: dict[str, Array]  # (N,) each; higher is more in-distribution
+
+    def select(self, keep: Array | slice) -> Self:
+        scores = {name: values[keep] for name, values in self.ood_scores.items()}
+        chosen = Detections.select(self, keep)
+        return replace(chosen, confidence=self.confidence[keep], ood_scores=scores)
 
 
 class ImageIndex:

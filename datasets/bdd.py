@@ -1,0 +1,35 @@
+"""BDD100K's labels, in the 2018 release and in det_20."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from util.boxes import read_boxes
+from util.errors import UserError, describe
+from util.files import read_json
+from util.structures import ClassSplit, Sample, name_key
+
+SIZE = (1280, 720)
+NOT_CLASSES = {"other person", "other vehicle", "trailer"}  # det_20 has them; no benchmark does
+
+
+def _sample(frame: Any, path: Path, folder: Path, classes: ClassSplit) -> Sample:
+    objects = [  # lanes and drivable areas have no box
+        item
+        for item in frame.get("labels") or []
+        if item.get("box2d") and name_key(item["category"]) not in NOT_CLASSES
+    ]
+    boxes = read_boxes([[item["box2d"][e] for e in ("x1", "y1", "x2", "y2")] for item in objects])
+    labels = np.array([classes.label(item["category"], path) for item in objects], np.int64)
+    boxes, file = np.sort(boxes.reshape(-1, 2, 2), 1).reshape(-1, 4), folder / frame["name"]
+    return Sample(file.stem, file, SIZE, boxes, labels, np.zeros(len(labels), bool), "bdd")
+
+
+def read_bdd(path: Path, folder: Path, classes: ClassSplit) -> list[Sample]:
+    try:
+        return [_sample(frame, path, folder, classes) for frame in read_json(path)]
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(
+            f"{path} is not a BDD100K label file ({describe(error)}); mend or restore it"
+        ) from error

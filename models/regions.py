@@ -1,0 +1,91 @@
+"""What the two-stage detectors share: box coding, sampling, the pyramid and pooling from it."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchvision.ops import roi_align
+
+DELTA_SCALE = (0.1, 0.1, 0.2, 0.2)
+
+
+def iou(first: Tensor, second: Tensor) -> Tensor:
+    """Of boxes that broadcast together. An inverted box overlaps nothing."""
+
+    def area(low: Tensor, high: Tensor) -> Tensor:
+        sides = (high - low).clamp(min=0)
+        return sides[..., 0] * sides[..., 1]
+
+    (low1, high1), (low2, high2) = first.chunk(2, -1), second.chunk(2, -1)
+    shared = area(torch.maximum(low1, low2), torch.minimum(high1, high2))
+    return shared / (area(low1, high1) + area(low2, high2) - shared).clamp(min=1e-6)
+
+
+def encode(regions: Tensor, boxes: Tensor, scale: Sequence[float] = DELTA_SCALE) -> Tensor:
+    size, box_size = regions[:, 2:] - regions[:, :2], boxes[:, 2:] - boxes[:, :2]
+    shift = (boxes[:, :2] + box_size / 2 - regions[:, :2] - size / 2) / size
+    return torch.cat([shift, (box_size / size).log()], 1) / regions.new_tensor(scale)
+
+
+def decode(regions: Tensor, deltas: Tensor, scale: Sequence[float] = DELTA_SCALE) -> Tensor:
+    shift, growth = (deltas * regions.new_tensor(scale)).chunk(2, -1)
+    size = regions[..., 2:] - regions[..., :2]
+    centre = regions[..., :2] + size * (0.5 + shift)
+    half = size * growth.clamp(max=math.log(1000 / 16)).exp() / 2
+    return torch.cat([centre - half, centre + half], -1)
+
+
+def has_area(boxes: Tensor) -> Tensor:
+    """False for NaN too."""
+    return (boxes[..., 2:] > boxes[..., :2]).all(-1)
+
+
+def draw(allowed: Tensor, count: Tensor | int, most: int) -> Tensor:
+    """A mask of up to `count` (at most `most`) random entries from each row of the mask."""
+    keys = torch.rand(allowed.shape, device=allowed.device) + allowed
+    picks = keys.topk(min(most, allowed.shape[1])).indices
+    wanted = (torch.arange(picks.shape[1], device=allowed.device) < count).expand_as(picks)
+    return torch.zeros_like(allowed).scatter(1, picks, wanted) & allowed
+
+
+def sample(positive: Tensor, negative: Tensor, size: int, most: int) -> tuple[Tensor, Tensor]:
+    """Up to `most` positives from each image, and negatives to make up `size`."""
+    positive = draw(positive, most, most)
+    return positive, draw(negative & ~positive, size - positive.sum(1, keepdim=True), size)
+
+
+def pad_for_stages(pixels: Tensor, stages: int) -> Tensor:
+    """So that each stage of the backbone halves the size exactly."""
+    multiple = 2 ** (stages + 1)
+    return F.pad(pixels, (0, -pixels.shape[3] % multiple, 0, -pixels.shape[2] % multiple))
+
+
+def with_coarser_levels(maps: Sequence[Tensor], levels: int) -> list[Tensor]:
+    """The pyramid's levels beyond the backbone's (P6) take every second cell of the one before."""
+    maps = list(maps)
+    while len(maps) < levels:
+        maps.append(maps[-1][:, :, ::2, ::2])
+    return maps
+
+
+def cell_corners(features: Tensor, stride: int) -> Tensor:
+    """(h·w, 4): x, y, x, y of each cell, to which an anchor's extent is added."""
+    rows, columns = (torch.arange(n, device=features.device) for n in features.shape[2:])
+    return stride * torch.cartesian_prod(rows, columns).flip(1).repeat(1, 2)
+
+
+def pool_regions(maps: Sequence[Tensor], rois: Tensor, finest_stride: int, size: int) -> Tensor:
+    """(R, C, size, size) by aligned RoIAlign, for (R, 5) image indices and corners. Each RoI reads
+    the level on which it is 14 to 28 cells wide."""
+    if len(maps) == 1:
+        pooled: Tensor = roi_align(maps[0].float(), rois, size, 1 / finest_stride, 0, True)
+        return pooled
+    side = (rois[:, 3:] - rois[:, 1:3]).clamp(min=1e-3).prod(1).sqrt()
+    levels = (side / (14 * finest_stride)).log2().floor().clamp(0, len(maps) - 1)
+    pooled = rois.new_zeros(len(rois), maps[0].shape[1], size, size)
+    for level, features in enumerate(maps):
+        here, scale = levels == level, 1 / (finest_stride << level)
+        pooled[here] = roi_align(features.float(), rois[here], size, scale, 0, True)
+    return pooled

@@ -1,0 +1,211 @@
+"""SR-VAE (Wu and Deng, CVPR 2023): three modules that any two-stage detector can hold, and Faster
+R-CNN with them. Equation numbers are those of the authors' slides, which give no layer sizes or
+weights: those are ours, as docs/sr_vae.md lists. Maps are (B, C, h, w), RoI features (R, D)."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from models.faster_rcnn import FasterRCNN, Pass, energy_score
+from models.layers import Linear
+from models.ood_config import RcnnConfig, SrVaeConfig, UncertaintyConfig
+from models.vos import UncertaintyLoss, watched_scores
+from util.batch import Batch
+
+LOG_QUARTER = (  # Eq. 1: the top left of the symmetric 9 x 9 Laplacian of Gaussian
+    (0, 1, 1, 2, 2),
+    (1, 2, 4, 5, 5),
+    (1, 4, 5, 3, 0),
+    (2, 5, 3, -12, -24),
+    (2, 5, 0, -24, -40),
+)
+LOG_GAIN = 128  # G multiplies noise by 72. A power of two keeps its sum at 0 in 16 bits
+MAKE_ID, MAKE_OOD = (1.0, 0.0), (0.0, 1.0)
+LOSS_CELLS = 4096  # of each image and level, on which the generator's losses are estimated
+
+
+def _deviation(x: Tensor) -> Tensor:
+    """exp(σ), within (0.018, 1): unbounded, it overflows or falls to nothing."""
+    return (2 * x.float().tanh() - 2).exp()
+
+
+def _start_at(layer: nn.Linear | nn.Conv2d, diagonal: float) -> None:
+    with torch.no_grad():
+        layer.weight.copy_(diagonal * torch.eye(*layer.weight.shape[:2]).view_as(layer.weight))
+        layer.get_parameter("bias").zero_()
+
+
+class StructureEnhancement(nn.Module):
+    """A. It starts as the identity, so a trained detector can take it."""
+
+    kernel: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        mirror = torch.tensor([0, 1, 2, 3, 4, 3, 2, 1, 0])
+        kernel = torch.tensor(LOG_QUARTER)[mirror][:, mirror] / LOG_GAIN
+        self.register_buffer("kernel", kernel.repeat(channels, 1, 1, 1), persistent=False)
+        self.psi = nn.Conv2d(2 * channels, channels, 1)
+        _start_at(self.psi, 1)
+
+    def response(self, features: Tensor) -> Tensor:
+        return F.conv2d(features, self.kernel, padding=4, groups=len(self.kernel))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Eq. 2: E = Ψ([F, F * G]), without the concatenated copy."""
+        own, structure = self.psi.weight.chunk(2, 1)
+        enhanced = F.conv2d(features, own, self.psi.bias)
+        return enhanced.add_(F.conv2d(self.response(features), structure))
+
+
+class RecurrentVAE(nn.Module):
+    """B. H_t starts as the RoI's features with a little noise."""
+
+    def __init__(self, width: int, steps: int) -> None:
+        super().__init__()
+        self.steps = steps
+        self.phi_mu, self.phi_sigma, self.theta = (Linear(width, width) for _ in range(3))
+        for layer, diagonal in ((self.phi_mu, 1), (self.phi_sigma, 0), (self.theta, 1)):
+            _start_at(layer, diagonal)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """H_1 to H_T as (T, R, D), their KL loss, and the mean of exp(σ)."""
+        states, deviations = [features], []
+        for _ in range(self.steps):  # Eq. 3
+            deviation = _deviation(self.phi_sigma(states[-1]))
+            latent = self.phi_mu(states[-1]) + torch.randn_like(deviation) * deviation
+            states.append(self.theta(latent).relu())
+            deviations.append(deviation.detach().sum() / max(deviation.numel(), 1))
+        augmented = torch.stack(states[1:])
+        log_q, log_p = augmented.float().log_softmax(-1), features.detach().float().log_softmax(-1)
+        kl = (log_q.exp() * (log_q - log_p)).sum() / max(self.steps * len(features), 1)  # Eq. 4
+        return augmented, kl, torch.stack(deviations).mean()
+
+
+def _statistics(cells: Tensor) -> tuple[Tensor, Tensor]:
+    """Each image's and channel's mean and deviation, over (B, cells, C)."""
+    mean = cells.float().mean(1, keepdim=True)
+    return mean, ((cells - mean).square().mean(1, keepdim=True) + 1e-5).sqrt()
+
+
+def _standardise(cells: Tensor) -> Tensor:
+    mean, deviation = _statistics(cells)
+    return (cells - mean) / deviation
+
+
+def _cells(features: Tensor) -> Tensor:
+    return features.detach().permute(0, 2, 3, 1).flatten(1, 2)
+
+
+class CycleVAE(nn.Module):
+    """C. Every layer is 1 x 1, so it works on rows of cells. It gives the maps no gradient."""
+
+    def __init__(self, channels: int, distance: float) -> None:
+        super().__init__()
+        self.distance = distance
+        # Not the identity: from there it never leaves, and its outliers would be mere copies.
+        self.w_mu, self.w_sigma = Linear(channels + 2, channels), Linear(channels + 2, channels)
+        _start_at(self.w_sigma, 0)
+        self.decoder = nn.Sequential(
+            Linear(channels, channels), nn.ReLU(), Linear(channels, channels)
+        )
+
+    def generate(self, cells: Tensor, label: tuple[float, float]) -> Tensor:
+        """Eq. 5. Standardising stops it from meeting δ by a shift or a rescale."""
+        labelled = torch.cat([cells, cells.new_tensor(label).expand(*cells.shape[:2], 2)], -1)
+        deviation = _deviation(self.w_sigma(labelled))
+        latent = self.w_mu(labelled) + torch.randn_like(deviation) * deviation
+        return _standardise(latent + self.decoder(latent))
+
+    def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """L_dis, L_cycle and the distance d, each averaged over the levels."""
+        terms = []
+        for cells in map(_cells, maps):
+            if cells.shape[1] > LOSS_CELLS:
+                cells = cells[:, torch.randperm(cells.shape[1], device=cells.device)[:LOSS_CELLS]]
+            inlier = _standardise(cells)
+            outlier = self.generate(inlier, MAKE_OOD)
+            d = (outlier - inlier).abs().mean() / (inlier.abs().mean() + 1e-6)
+            # Eq. 6. A flat map has no scale to be distant on, and would swamp the others.
+            dis = (d - self.distance).abs() * (inlier.abs().mean() > 1e-3)
+            cycle = (self.generate(outlier, MAKE_ID) - inlier).abs().mean()  # Eq. 7
+            terms.append(torch.stack([dis, cycle, d.detach().clamp(max=2)]))
+        dis, cycle, d = torch.stack(terms).mean(0)
+        return dis, cycle, d
+
+    @torch.no_grad()
+    def outlier_map(self, features: Tensor) -> Tensor:
+        """O, with the map's own statistics."""
+        mean, deviation = _statistics(cells := _cells(features))
+        outlier: Tensor = self.generate((cells - mean) / deviation, MAKE_OOD) * deviation + mean
+        return outlier.unflatten(1, features.shape[2:]).permute(0, 3, 1, 2)
+
+
+class SRVAE(FasterRCNN):
+    has_late_starters = True
+
+    def __init__(
+        self, config: RcnnConfig, classes: int, uncertainty: UncertaintyConfig, own: SrVaeConfig
+    ) -> None:
+        super().__init__(config, classes, ["sr_vae"])
+        self.own, self.uncertainty_config = own, uncertainty
+        self.structure = StructureEnhancement(config.width) if own.structure else None
+        self.recurrent = RecurrentVAE(config.hidden, own.recurrences) if own.recurrent else None
+        self.generator = CycleVAE(config.width, own.distance) if own.cycle else None
+        self.uncertainty = UncertaintyLoss().requires_grad_(own.cycle)
+
+    def enhance(self, maps: list[Tensor]) -> list[Tensor]:
+        return list(map(self.structure, maps)) if self.structure else maps
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Eq. 8: L_in + λ·(L_dis + L_cycle) + τ·L_uncertainty."""
+        run = self.training_pass(batch)
+        losses = run.losses
+        if self.recurrent:
+            losses |= self.recurrent_losses(self.recurrent, run)
+        if self.generator:
+            losses |= self.outlier_losses(self.generator, run, batch.progress)
+        return losses
+
+    def recurrent_losses(self, recurrent: RecurrentVAE, run: Pass) -> dict[str, Tensor]:
+        """Eq. 4. The augmented features take half of the classification loss."""
+        augmented, kl, deviation = recurrent(run.features)
+        logits, labels = self.classify(augmented.flatten(0, 1)), run.labels.repeat(len(augmented))
+        loss = F.cross_entropy(logits, labels, reduction="sum") / max(len(labels), 1)
+        return {
+            "class": run.losses["class"] / 2,
+            "augmented_class": loss / 2,
+            "kl": self.own.kl_weight * kl,
+            "watch/deviation": deviation,
+        }
+
+    def outlier_losses(self, generator: CycleVAE, run: Pass, progress: float) -> dict[str, Tensor]:
+        dis = cycle = d = uncertainty = run.logits.new_zeros(())
+        foreground = run.foreground
+        inliers = energy_score(run.logits[foreground, :-1])
+        outliers = inliers[:0]
+        if progress >= self.own.generator_start:
+            dis, cycle, d = generator(run.maps)
+        if progress >= self.uncertainty_config.uncertainty_start:
+            with torch.no_grad():  # through A too, or the missing structure would give O away
+                maps = self.enhance([generator.outlier_map(features) for features in run.maps])
+                pooled = self.pool(maps, run.rois[foreground])
+            outliers = energy_score(self.classify(self.box_head(pooled)[1])[:, :-1])
+            uncertainty = self.uncertainty(inliers, outliers)
+        return {
+            "distance": self.own.generator_weight * dis,
+            "cycle": self.own.generator_weight * cycle,
+            "uncertainty": self.uncertainty_config.uncertainty_weight * uncertainty,
+            "watch/distance": d,
+        } | watched_scores(inliers, outliers)
+
+    def panels(self, batch: Batch) -> dict[str, Tensor]:
+        """(B, h, w) channel means of |F * G| and |O| on the finest level, for the figures."""
+        features, panels = self.feature_maps(self.stages(batch))[0], {}
+        if self.structure:
+            panels["structure map"] = self.structure.response(features)
+        if self.generator:
+            panels["virtual OOD map"] = self.generator.outlier_map(features)
+        return {name: panel.float().abs().mean(1) for name, panel in panels.items()}
