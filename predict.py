@@ -1,43 +1,39 @@
-"""Find the known and the unknown objects in images.
+"""Find the known and the unknown objects in images and videos.
 
-Writes DIR/detections.json, and a picture with the boxes for each image under DIR/drawn/.
+Writes DIR/detections.json, and each input with its boxes under DIR/drawn/. With --discover, it
+also groups the unknown objects by their looks, on a page where you can name them.
 
-example:
-  python predict.py --checkpoint runs/scenes/o1o/task1 --output found photos/ one_more.jpg
+examples:
+  python predict.py --checkpoint runs/scenes/o1o/task1 --output found photos/ clip.mp4
+  python predict.py --checkpoint runs/parts/o1o/task1 --output found --discover new_photos/
 """
 
 import sys
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from engine.config import DetectorOptions
 from evaluation.results import write_detections
-from util.config import Parser, add_flags, override
-from util.draw import draw_detections, save_picture
+from util.config import Parser, add_flags, override, require_positive
 from util.errors import UserError, one_line_errors
-from util.images import find_images, read_image
-from util.process import keep_freed_memory, progress
-from util.structures import UNKNOWN, Detections
+from util.images import find_inputs
+from util.process import keep_freed_memory
 
 
 def get_parser() -> Parser:
     parser = Parser(__doc__, "INPUT...")
-    parser.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help="images or folders")
-    parser.add_argument(
+    add = parser.add_argument
+    add("inputs", type=Path, nargs="+", metavar="INPUT", help="images, videos or folders")
+    add(
         "--checkpoint",
         type=Path,
         required=True,
         metavar="PATH",
-        help="a task's folder, a checkpoint or an official O1O .pth",
+        help="the folder of a task or an OOD run, a checkpoint, or an official O1O .pth",
     )
-    parser.add_argument(
-        "--output",
-        type=Path,
-        default=Path("predictions"),
-        metavar="DIR",
-        help="default: predictions",
-    )
+    add("--output", type=Path, default="predictions", metavar="DIR", help="default: predictions")
+    add("--discover", action="store_true", help="also write discover.html and discovered.json")
+    add("--every", type=int, default=1, metavar="N", help="take every Nth frame (default: 1)")
     add_flags(parser, DetectorOptions, "detector")
     return parser
 
@@ -45,39 +41,31 @@ def get_parser() -> Parser:
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     args = get_parser().parse_args(argv)
-    options, drawn = override(DetectorOptions(), vars(args)), args.output / "drawn"
-    if (args.output / "config.json").exists() or (args.output / "metrics.json").exists():
-        raise UserError(f"{args.output} holds a run's own detections; choose another --output")
-    images = find_images(args.inputs, skipped=drawn)
+    require_positive(args, "every")
+    options, output = override(DetectorOptions(), vars(args)), args.output
+    if (output / "config.json").exists() or (output / "metrics.json").exists():
+        raise UserError(f"{output} holds a run's own detections; choose another --output")
+    inputs = find_inputs(args.inputs, skipped=[output / "drawn"])
     keep_freed_memory()
+
     from engine.detector import Detector  # torch is slow to import
+    from engine.discover import GROUPS, PAGE
+    from engine.prediction import Prediction
 
     detector = Detector(args.checkpoint, options)
-    faults: list[UserError] = []
-    counts: Counter[bool] = Counter()
-
-    def results() -> Iterator[tuple[str, str, Detections]]:
-        for image_id, file_name, path in progress(images, "detecting", unit="image"):
-            try:
-                image = read_image(path)
-            except UserError as fault:  # one bad file must not cost the others their results
-                faults.append(fault)
-                continue
-            found = detector(image)
-            counts.update(name == UNKNOWN for name in found.names)
-            save_picture(drawn / f"{image_id}.jpg", draw_detections(image, found))
-            yield image_id, file_name, found
-        if len(faults) == len(images):  # leave earlier results in place
-            raise faults[0]
-
-    write_detections(args.output / "detections.json", results())
+    prediction = Prediction(detector, output, args.every, args.discover)
+    write_detections(output / "detections.json", prediction.results(inputs))
+    counts = prediction.counts
     print(
-        f"{counts[False]:,} known and {counts[True]:,} unknown objects in "
-        f"{len(images) - len(faults):,} images: {args.output / 'detections.json'}, {drawn}"
+        f"{counts['known']:,} known and {counts['unknown']:,} unknown objects in "
+        f"{counts['images']:,} images: {output / 'detections.json'}, {output / 'drawn'}"
     )
-    for fault in faults:
+    if prediction.discovery:
+        groups = prediction.discovery.write(output, detector.names)
+        print(f"{groups} groups to name: open {output / PAGE}. As COCO JSON: {output / GROUPS}")
+    for fault in prediction.faults:
         print(f"error: {fault}", file=sys.stderr)
-    if faults:
+    if prediction.faults:
         raise SystemExit(1)
 
 

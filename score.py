@@ -12,8 +12,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from datasets.folder import default_benchmark, require_data_folder
-from datasets.open_world import Benchmark, DataConfig
+from datasets.folder import checked_benchmark, default_benchmark, is_own, require_data_folder
+from datasets.open_world import BUILT_IN, DataConfig, open_benchmark
 from evaluation.open_world import evaluate
 from evaluation.results import read_detections
 from evaluation.tables import caption, markdown, metrics_table, notes
@@ -24,7 +24,7 @@ from util.errors import UserError, one_line_errors
 def get_parser() -> Parser:
     parser = Parser(__doc__, "FILE")
     parser.add_argument("file", type=Path, metavar="FILE", help="the detections")
-    parser.add_argument("--task", type=int, choices=range(1, 5), default=1, help="default: 1")
+    parser.add_argument("--task", type=int, default=1, help="default: 1")
     parser.add_argument("--json", action="store_true", help="print the fields of metrics.json")
     parser.add_argument(
         "--test-list",
@@ -42,7 +42,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     typed = {"benchmark": default_benchmark("mowod", vars(args).get("data"), False)} | vars(args)
     if "data" in typed:
         require_data_folder(Path(args.data))
-    benchmark, repeats = Benchmark(override(DataConfig(), typed)), args.test_list == "repeats"
+    typed["benchmark"] = checked_benchmark(typed["benchmark"], BUILT_IN)
+    benchmark, repeats = open_benchmark(override(DataConfig(), typed)), args.test_list == "repeats"
+    if not 1 <= args.task <= benchmark.tasks:
+        raise UserError(f"--task is {args.task}, but must be from 1 to {benchmark.tasks}")
     samples, classes = benchmark.test("test", repeats), benchmark.classes
     found, strays = read_detections(args.file, samples, classes)
     if strays and not (benchmark.is_partial and any(map(len, found))):
@@ -58,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     ):
         print(f"skipped {later:,} detections of classes after task {args.task}", file=sys.stderr)
 
-    metrics = evaluate(samples, found, classes, args.task)
+    metrics = evaluate(samples, found, classes, args.task, not is_own(typed["benchmark"]))
     description = benchmark.describe(samples, "test", repeats)
     if args.json:
         print(json.dumps({"task": args.task} | description | metrics, indent=1))

@@ -44,8 +44,14 @@ def read_coco(
     Without `whole`, it reads as the open-world benchmarks do: only the images that have
     annotations, in order of their first one, and with crowds as ordinary objects.
     """
+    return coco_samples(read_json(path), path, folder, label, whole)
+
+
+def coco_samples(
+    content: Any, path: Path, folder: Path, label: Callable[[str], int], whole: bool = True
+) -> list[Sample]:
     try:
-        return _samples(read_json(path), folder, label, whole)
+        return _samples(content, folder, label, whole)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UserError(
             f"{path} is not a COCO annotation file ({describe(error)}); mend or restore it"

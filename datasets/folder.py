@@ -1,5 +1,7 @@
 """The `--data` folder, as both families of benchmarks read it."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +23,29 @@ class FolderConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "max_images")
+
+
+def is_own(benchmark: str | None) -> bool:
+    return Path(benchmark or "").is_absolute()
+
+
+def checked_benchmark(typed: str, built_in: Sequence[str]) -> str:
+    """A built-in benchmark's name, or the absolute path of a user's dataset."""
+    if typed.casefold() in built_in:
+        return typed.casefold()
+    if not Path(typed).exists():
+        raise UserError(
+            f"--benchmark {typed} is neither a path that exists nor one of {', '.join(built_in)}"
+        )
+    return str(Path(typed).resolve())
+
+
+def benchmark_name(benchmark: str | None) -> str:
+    """For folders and tables. A user's dataset takes the last part of its path that says much."""
+    path, generic = Path(str(benchmark)), r"_?annotations.*|data(set)?|result|train.*|instances_.*"
+    parts = (path.stem, *reversed(path.parent.parts[1:]))
+    name = next((part for part in parts if not re.fullmatch(generic, part, re.I)), "own")
+    return name.replace(".", "-")
 
 
 def default_benchmark(published: str, data: str | None, downloading: bool) -> str:
@@ -57,7 +82,7 @@ class DataFolder:
         self.name, self.classes, self.downloading = name, classes, downloading
         self.root, self.subset, self.most = Path(config.data), config.subset, config.max_images
         self._parts: dict[str, list[Sample]] = {}
-        if name != "scenes" and not downloading:
+        if name != "scenes" and not is_own(config.benchmark) and not downloading:
             require_data_folder(self.root)
 
     @property
@@ -93,7 +118,7 @@ class DataFolder:
                 for stem in (read_ids(self.root / listed) if self._has(listed) else [])
             ]
             self._parts[listed] = [
-                read_voc(annotation, image, classes or self.classes, "voc")
+                read_voc(annotation, image, (classes or self.classes).label, "voc")
                 for annotation, image in files
                 if not self.subset or (annotation.exists() and image.exists())
             ]

@@ -14,6 +14,8 @@ from util.distributed import my_rank, world_size
 from util.images import read_image
 from util.structures import Array, Sample
 
+MOST_VIEWS = 1500  # of all images together, beyond two of each
+
 
 def collate(examples: Sequence[Example]) -> Batch:
     sizes = np.array([example.pixels.shape[1::-1] for example in examples])
@@ -52,6 +54,7 @@ class TrainingSteps(Dataset[list[Batch]]):
         self.samples, self.config, self.seed = samples, config, seed
         self.batch_size, self.device_batch = min(batch_size, len(samples)), device_batch
         self.per_epoch = len(samples) // self.batch_size
+        self.views = config.views and min(config.views, max(2, MOST_VIEWS // len(samples)))
         self.rank, self.world_size = my_rank(), world_size()  # loader workers cannot ask
 
     def indices(self, step: int) -> list[int]:
@@ -62,12 +65,11 @@ class TrainingSteps(Dataset[list[Batch]]):
         return list(np.array_split(chosen, self.world_size)[self.rank].tolist())
 
     def __getitem__(self, step: int) -> list[Batch]:
-        examples = [
-            for_training(
-                self.samples[index], self.config, np.random.default_rng([self.seed, step, index])
-            )
-            for index in self.indices(step)
-        ]
+        examples = []
+        for index in self.indices(step):
+            rng = np.random.default_rng([self.seed, step, index])
+            view = self.views and int(rng.integers(self.views))
+            examples.append(for_training(self.samples[index], self.config, rng, view))
         starts = range(0, len(examples), self.device_batch)
         return [collate(examples[start : start + self.device_batch]) for start in starts]
 

@@ -14,14 +14,14 @@ import numpy as np
 from datasets.bdd import read_bdd
 from datasets.coco import read_coco
 from datasets.coco_classes import ALIASES
-from datasets.folder import DataFolder, FolderConfig, fixed_sample
+from datasets.folder import DataFolder, FolderConfig, benchmark_name, fixed_sample
 from datasets.open_images import BOXES, read_open_images
 from datasets.scenes import CLASSES, read_scenes
 from datasets.voc import read_ids
 from util.config import require
 from util.errors import UserError
 from util.process import say
-from util.structures import ClassSplit, Sample
+from util.structures import ClassSplit, Sample, relabelled
 
 MOST_HELD_OUT = 1000
 
@@ -29,8 +29,10 @@ MOST_HELD_OUT = 1000
 @dataclass(frozen=True)
 class OodDataConfig(FolderConfig):
     benchmark: Annotated[
-        Literal["voc", "bdd", "scenes"] | None,
-        "the in-distribution set. Default: voc if there is data or --download, else scenes",
+        str | None,
+        "the in-distribution set: voc, bdd, scenes, or the path of your own dataset. Default: voc "
+        "if there is data or --download, else scenes",
+        "NAME|PATH",
     ] = None
     held_out: Annotated[
         float,
@@ -85,32 +87,34 @@ class ImageSet(NamedTuple):
     published: bool = False  # the very images of the papers' table
 
 
-def _relabelled(samples: list[Sample], old: ClassSplit, new: ClassSplit) -> list[Sample]:
-    labels = np.array([*map(new.label_or_unknown, old.names), new.unknown])
-    return [replace(sample, labels=labels[sample.labels]) for sample in samples]
-
-
 class OodBenchmark(DataFolder):
     def __init__(self, config: OodDataConfig, downloading: bool = False) -> None:
-        self.config, self.all_classes = config, ID_CLASSES[str(config.benchmark)]
+        self.config, self.all_classes = config, self._id_classes(config)
         self.tuning = sorted(
             {self.all_classes.label(name, "--tuning-classes") for name in config.tuning_classes}
         )
         names = [name for i, name in enumerate(self.all_classes.names) if i not in self.tuning]
         if not names:
             raise UserError("--tuning-classes names every class; leave some to train on")
-        classes = _split(tuple(names), self.all_classes.aliases)
-        super().__init__(config, str(config.benchmark), classes, downloading)
+        classes = (
+            _split(tuple(names), self.all_classes.aliases) if self.tuning else self.all_classes
+        )
+        super().__init__(config, benchmark_name(config.benchmark), classes, downloading)
+
+    def _id_classes(self, config: OodDataConfig) -> ClassSplit:
+        return ID_CLASSES[str(config.benchmark)]
 
     def training(self) -> tuple[list[Sample], list[Sample]]:
         """The images to train on, and those that fit the thresholds."""
-        samples = [s for s in self._pool if len(s.labels) and self._is_in_distribution(s)]
-        samples = self._capped(sorted(samples, key=lambda sample: sample.id), "training")
+        samples = self._capped(sorted(self._trainable(), key=lambda sample: sample.id), "training")
         count = min(int(np.ceil(self.config.held_out * len(samples))), len(samples) - 1)
         held_out = fixed_sample(samples, min(count, MOST_HELD_OUT), "held out")
         ids = {sample.id for sample in held_out}
         trained = [sample for sample in samples if sample.id not in ids]
         return trained, held_out or fixed_sample(trained, MOST_HELD_OUT)
+
+    def _trainable(self) -> list[Sample]:
+        return [s for s in self._pool if len(s.labels) and self._is_in_distribution(s)]
 
     def test(self) -> ImageSet:
         if self.name == "scenes":
@@ -161,13 +165,13 @@ class OodBenchmark(DataFolder):
         )
 
     def _scenes(self, split: str, shapes: tuple[str, ...]) -> list[Sample]:
-        return _relabelled(read_scenes(split, self.most, shapes), CLASSES, self.classes)
+        return relabelled(read_scenes(split, self.most, shapes), CLASSES, self.classes)
 
     @cached_property
     def _pool(self) -> list[Sample]:
         if self.name == "scenes":
             return self._scenes("train", self.classes.names)
-        return _relabelled(self._own("train")[1], self.all_classes, self.classes)
+        return relabelled(self._own("train")[1], self.all_classes, self.classes)
 
     def _own(self, split: Literal["train", "test"]) -> tuple[str, list[Sample]]:
         """A split of the in-distribution set. Difficult objects are ordinary ones here."""

@@ -10,18 +10,23 @@ import numpy as np
 from datasets.coco import read_coco
 from datasets.coco_classes import coco_classes
 from datasets.download import official_list
-from datasets.folder import DataFolder, FolderConfig, list_digest, listing
+from datasets.folder import DataFolder, FolderConfig, benchmark_name, is_own, list_digest, listing
+from datasets.own import OwnDataset
 from datasets.scenes import CLASSES, read_scenes
 from util.errors import UserError
 from util.process import say
 from util.structures import ClassSplit, Sample
 
+BUILT_IN = ("mowod", "sowod", "scenes")
+
 
 @dataclass(frozen=True)
 class DataConfig(FolderConfig):
     benchmark: Annotated[
-        Literal["mowod", "sowod", "scenes"] | None,
-        "default: mowod if there is data or --download is given, else scenes",
+        str | None,
+        "mowod, sowod, scenes, or the path of your own dataset: a YAML file, a COCO file, or a VOC "
+        "or YOLO folder. Default: mowod if there is data or --download is given, else scenes",
+        "NAME|PATH",
     ] = None
     grouping: Annotated[
         Literal["A", "B", "C", "D"], "of classes into superclasses; A to C are for task 1 alone"
@@ -76,6 +81,8 @@ def classes_of(config: DataConfig) -> ClassSplit:
 class Benchmark(DataFolder):
     """Its lists hold every object of every task; `Sample.only` drops what a stage may not see."""
 
+    tasks = 4
+
     def __init__(self, config: DataConfig, downloading: bool = False) -> None:
         super().__init__(config, str(config.benchmark), classes_of(config), downloading)
         self.config = config
@@ -114,15 +121,15 @@ class Benchmark(DataFolder):
 
     def describe(self, samples: list[Sample], split: str, repeats: bool) -> dict[str, Any]:
         """How a result names the images that it was measured on."""
-        if self.name != "scenes" and split == "test":
+        if self.name in TRAIN_LISTS and split == "test" and not is_own(self.config.benchmark):
             split = Path(TEST_LISTS[self.name, repeats].name).stem
         return {"benchmark": self.name, "subset": self.is_partial} | listing(split, samples)
 
-    def earlier_images(self, ids: list[str], task: int) -> list[Sample]:
+    def earlier_images(self, ids: list[str], task: int, whole: bool = True) -> list[Sample]:
         """Find replay images among the training images of tasks 1 to `task`."""
         pool = {sample.id: sample for t in range(1, task + 1) for sample in self.train(t)}
         missing = [image_id for image_id in ids if image_id not in pool]
-        if missing and not self.is_partial:
+        if missing and whole and not self.is_partial:
             raise UserError(
                 f"the replay image {missing[0]} is not among {self.name}'s training images; use "
                 "the data of the earlier tasks, or pass --subset"
@@ -178,3 +185,28 @@ class Benchmark(DataFolder):
                 f"the {published.lines:,} published ones; complete the download, or pass --subset"
             )
         return [by_id[image_id] for image_id in ids]
+
+
+class OwnBenchmark(Benchmark):
+    """A user's dataset. Task 1 trains on every image, so that empty ones teach the background."""
+
+    def __init__(self, config: DataConfig) -> None:
+        if config.grouping != "D":
+            raise UserError("--grouping is for mowod and sowod; list superclasses in a YAML file")
+        self.config, self.dataset = config, OwnDataset(Path(str(config.benchmark)), config.subset)
+        name = benchmark_name(config.benchmark)
+        DataFolder.__init__(self, config, name, self.dataset.classes, False)
+        self.tasks = self.dataset.tasks
+
+    def train(self, task: int) -> list[Sample]:
+        samples = self.dataset.splits["train"]
+        return self._capped(samples if task == 1 else self._showing(samples, task), "training")
+
+    def test(self, split: str = "test", repeats: bool = False) -> list[Sample]:
+        if repeats or split not in self.dataset.splits:
+            raise UserError(f"{self.dataset.path} has no such list; drop --eval-on and --test-list")
+        return self._capped(self.dataset.splits[split], split)
+
+
+def open_benchmark(config: DataConfig, downloading: bool = False) -> Benchmark:
+    return OwnBenchmark(config) if is_own(config.benchmark) else Benchmark(config, downloading)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -21,8 +21,9 @@ MAX_TARGETS = 64
 @dataclass(frozen=True)
 class PseudoLabelConfig:
     cue: Annotated[
-        Literal["normals", "depth", "rgb", "none"],
-        "what the proposal network looks at; none trains without pseudo-labels",
+        Literal["normals", "depth", "rgb", "features", "none"],
+        "what the proposal network looks at; features (ours) groups the backbone's own features "
+        "and trains no network; none trains without pseudo-labels",
     ] = "normals"
     geometry: Annotated[
         str | None,
@@ -63,12 +64,7 @@ def with_pseudo_labels(
     candidates = proposals.boxes[order[proposals.scores[order] >= config.pseudo_score]]
     candidates = candidates[(candidates[:, 2:] > candidates[:, :2]).all(1)]
     true_count = len(sample.labels)
-    joined = replace(
-        sample,
-        boxes=np.concatenate([sample.boxes, candidates]),
-        labels=np.concatenate([sample.labels, np.full(len(candidates), unknown)]),
-        difficult=np.concatenate([sample.difficult, np.zeros(len(candidates), bool)]),
-    )
+    joined = sample.joined(sample.with_objects(candidates, np.full(len(candidates), unknown)))
     protected = 0 if config.suppress_true_boxes else true_count
     limit = max(protected, min(true_count + config.pseudo_count, MAX_TARGETS))
     return joined.select(

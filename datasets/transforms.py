@@ -1,6 +1,7 @@
 """Resizing and augmentation, on 8-bit images with Pillow's antialiasing bilinear filter."""
 
-from dataclasses import dataclass
+import zlib
+from dataclasses import dataclass, replace
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -24,9 +25,15 @@ class ImageConfig:
     crop: Annotated[bool, "crop half of the training images, as DETR does"] = True
     zoom: Annotated[float, "cut up to this share off each training image's width and height"] = 0.0
     recolour: Annotated[bool, "shuffle the colour channels of training images"] = False
+    multiple: Annotated[int, "round both sides to a multiple of this"] = 1
+    views: Annotated[
+        int | None,
+        "augment each image in only so many ways, so that frozen features can be cached: as it is, "
+        "mirrored, and then at random. A large dataset takes fewer",
+    ] = None
 
     def __post_init__(self) -> None:
-        require_positive(self, "short_side long_side train_sides")
+        require_positive(self, "short_side long_side train_sides multiple views")
         require(self, "short_side long_side train_sides", "at most 8192", lambda side: side <= 8192)
         require(self, "zoom", "from 0 to 0.9", lambda share: 0 <= share <= 0.9)
 
@@ -46,6 +53,14 @@ def fitted_size(size: tuple[int, int], short_side: int, limit: int) -> tuple[int
     return (short_side, long_side) if size[0] < size[1] else (long_side, short_side)
 
 
+def _input_size(size: tuple[int, int], short_side: int, config: ImageConfig) -> tuple[int, int]:
+    width, height = (
+        config.multiple * max(1, round(side / config.multiple))
+        for side in fitted_size(size, short_side, config.long_side)
+    )
+    return width, height
+
+
 def _resize(
     image: Image.Image, boxes: Array, size: tuple[int, int], window: Array | None = None
 ) -> tuple[Image.Image, Array]:
@@ -57,14 +72,20 @@ def _resize(
 
 
 def for_inference(image: Image.Image, sample: Sample, config: ImageConfig) -> Example:
-    size = fitted_size(image.size, config.short_side, config.long_side)
-    image, boxes = _resize(image, sample.boxes, size)
+    image, boxes = _resize(image, sample.boxes, _input_size(image.size, config.short_side, config))
     return Example(np.asarray(image), boxes, sample.labels)
 
 
-def for_training(sample: Sample, config: ImageConfig, rng: np.random.Generator) -> Example:
+def for_training(
+    sample: Sample, config: ImageConfig, rng: np.random.Generator, view: int | None = None
+) -> Example:
+    """A numbered view is the same in every run. View 0 is the test image, and view 1 its mirror."""
+    if view is not None:
+        rng = np.random.default_rng([zlib.crc32(sample.id.encode()), view])
+        if view < 2:
+            config = replace(config, train_sides=(), crop=False, zoom=0, recolour=False)
     image, boxes = read_image(sample.path, sample.size), sample.boxes
-    if rng.random() < 0.5:
+    if rng.random() < 0.5 if view is None else view % 2:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         boxes = boxes[:, [2, 1, 0, 3]] * (-1, 1, -1, 1) + (image.width, 0, image.width, 0)
     cropped = config.crop and rng.random() < 0.5
@@ -82,7 +103,7 @@ def for_training(sample: Sample, config: ImageConfig, rng: np.random.Generator) 
         corner = rng.uniform(0, image.size - extent)
         window = np.concatenate([corner, np.minimum(corner + extent, image.size)])
     side = int(rng.choice(config.train_sides)) if config.train_sides else config.short_side
-    image, boxes = _resize(image, boxes, fitted_size(image.size, side, config.long_side), window)
+    image, boxes = _resize(image, boxes, _input_size(image.size, side, config), window)
     if cropped or config.zoom:
         boxes = boxes.clip(0, image.size * 2)
     kept = (boxes[:, 2:] - boxes[:, :2] > 1e-3).all(1)

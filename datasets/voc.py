@@ -1,21 +1,20 @@
 """PASCAL VOC's XML annotations and image lists."""
 
+from collections.abc import Callable
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 
 from util.errors import UserError, first_line
-from util.images import opened
-from util.structures import ClassSplit, Sample
+from util.files import read_lines
+from util.images import upright_size
+from util.structures import Sample
 
 
 def read_ids(path: Path) -> list[str]:
     """The distinct ids of a list file, in order."""
-    try:
-        return list(dict.fromkeys(path.read_text("utf-8-sig").split()))
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    return list(dict.fromkeys(read_lines(path)))
 
 
 def _text(element: ElementTree.Element, tag: str) -> str:
@@ -25,7 +24,10 @@ def _text(element: ElementTree.Element, tag: str) -> str:
     return text
 
 
-def read_voc(annotation: Path, image: Path, classes: ClassSplit, source: str) -> Sample:
+def read_voc(
+    annotation: Path, image: Path, label: Callable[[str, Path], int], source: str
+) -> Sample:
+    """`label` gives the index of a class that a file names."""
     try:
         root = ElementTree.parse(annotation).getroot()
         if root.tag != "annotation":
@@ -50,15 +52,14 @@ def read_voc(annotation: Path, image: Path, classes: ClassSplit, source: str) ->
             f"{annotation} is not a VOC annotation ({first_line(error)}); mend or restore it"
         ) from error
     if min(size) <= 0:
-        with opened(image) as pixels:
-            size = pixels.size
+        size = upright_size(image)
     corners = np.sort(boxes.reshape(-1, 2, 2), 1).reshape(-1, 4)
     return Sample(
         annotation.stem,
         image,
         (size[0], size[1]),
         corners - (1, 1, 0, 0),  # VOC counts pixels from 1, and includes both ends
-        np.array([classes.label(name, annotation) for name in names], np.int64),
+        np.array([label(name, annotation) for name in names], np.int64),
         np.array(difficult, bool),
         source,
     )

@@ -22,6 +22,12 @@ MOST_UNKNOWNS = 5  # shown in an image, under objectness scoring
 MOST_UNRANKED_UNKNOWNS = 3  # under other scorings, which cannot tell an object from background
 
 
+def shown_scores(model: DeformableDETR, scoring: str) -> tuple[float, float]:
+    """The lowest of a known object, and of an unknown one."""
+    known, unknown = model.shown_scores.tolist() if scoring == "objectness" else (0.5, 0)
+    return known, unknown
+
+
 def shown(
     found: Detections, model: DeformableDETR, scoring: Scoring, min_score: float | None = None
 ) -> Detections:
@@ -30,10 +36,8 @@ def shown(
         return found
     if min_score is not None:
         return worth_showing(found, min_score, min_score, len(found))
-    if scoring != "objectness":
-        return worth_showing(found, 0.5, 0, MOST_UNRANKED_UNKNOWNS)
-    known_score, unknown_score = model.shown_scores.tolist()
-    return worth_showing(found, known_score, unknown_score, MOST_UNKNOWNS)
+    most = MOST_UNKNOWNS if scoring == "objectness" else MOST_UNRANKED_UNKNOWNS
+    return worth_showing(found, *shown_scores(model, scoring), most)
 
 
 def calibrate(

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
 
+from datasets.folder import is_own
 from engine.config import Config
 from engine.official import convert_official
 from engine.ood_config import OodConfig
@@ -15,7 +16,7 @@ from engine.storage import load, save
 from engine.train import Moments
 from util.config import override, override_sections, to_flat_dict
 from util.errors import UserError, describe
-from util.structures import ClassSplit
+from util.structures import ClassSplit, Sample, from_records, to_records
 
 FILE_NAME = "checkpoint.pt"
 PROGRAMS = {"open_world": Config, "ood": OodConfig}
@@ -32,7 +33,7 @@ class Checkpoint(Generic[C]):
     task: int
     weights: dict[str, Tensor]
     moments: Moments = field(default_factory=dict)
-    exemplars: list[str] | None = None  # None if they were never selected
+    exemplars: list[Sample] | None = None  # None if they were never selected
     provenance: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -47,10 +48,8 @@ class Checkpoint(Generic[C]):
         }
         content |= {"flags": self.flags, "classes": asdict(self.classes), "task": self.task}
         content |= {"model": self.weights, "provenance": self.provenance}
-        save(
-            self.path,
-            content | {"training": {"moments": self.moments, "exemplars": self.exemplars}},
-        )
+        exemplars = self.exemplars and to_records(self.exemplars)
+        save(self.path, content | {"training": {"moments": self.moments, "exemplars": exemplars}})
 
     @cached_property
     def digest(self) -> str:
@@ -60,7 +59,8 @@ class Checkpoint(Generic[C]):
         return state.hexdigest()[:16]
 
     def require(self, benchmark: str | None, task: int | None) -> None:
-        """Raise if the user asked for another."""
+        """Raise if the user asked for another. A user's dataset may move, so its path is free."""
+        benchmark = None if is_own(benchmark) else benchmark
         own = self.config.data.benchmark, self.task
         if (wanted := (benchmark or own[0], task or own[1])) != own:
             raise UserError(
@@ -104,7 +104,7 @@ def open_checkpoint(
             content["task"],
             dict(content["model"]),
             content["training"]["moments"],
-            content["training"]["exemplars"],
+            content["training"]["exemplars"] and from_records(content["training"]["exemplars"]),
             content["provenance"],
         )
     except (KeyError, TypeError, AttributeError, ValueError) as error:

@@ -5,10 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from datasets.folder import default_benchmark, require_data_folder
+from datasets.folder import (
+    benchmark_name,
+    checked_benchmark,
+    default_benchmark,
+    require_data_folder,
+)
+from datasets.open_world import BUILT_IN
 from engine.config import Config
 from engine.presets import make_config
-from util.config import require, to_flat_dict
+from util.config import require_positive, to_flat_dict
 from util.errors import UserError
 
 
@@ -20,6 +26,12 @@ class Command:
         "--checkpoint's, or with --eval every trained task",
     ] = None
     eval: Annotated[bool, "evaluate only"] = False
+    teach: Annotated[
+        str | None,
+        "train --checkpoint's next task on the new classes of this: the file that the discovery "
+        "page saves, or any annotated set",
+        "PATH",
+    ] = None
     checkpoint: Annotated[
         str | None,
         "start from or evaluate this: a checkpoint, a task's folder or an official O1O .pth; "
@@ -30,11 +42,17 @@ class Command:
     download: Annotated[bool, "fetch the VOC and COCO archives that are missing"] = False
 
     def __post_init__(self) -> None:
-        require(self, "task", "from 1 to 4", lambda task: 1 <= task <= 4)
+        require_positive(self, "task")
+        if self.teach and (self.eval or not self.checkpoint):
+            raise UserError("--teach needs --checkpoint, the run to teach, and no --eval")
+        if self.teach and not Path(self.teach).exists():
+            raise UserError(f"{self.teach} does not exist; correct --teach")
 
     def checked_flags(self, typed: Mapping[str, Any]) -> dict[str, Any]:
         """Those of the typed flags that change the config."""
         flags = {name: typed[name] for name in to_flat_dict(Config()) if name in typed}
+        if "benchmark" in flags:
+            flags["benchmark"] = checked_benchmark(flags["benchmark"], BUILT_IN)
         make_config(self.with_benchmark(flags), self.task or 1)
         if "pseudo_labels" in flags and flags.get("cue", "none") != "none":
             raise UserError("--pseudo-labels takes the place of --cue; pass one of them")
@@ -48,4 +66,4 @@ class Command:
 
     def output_folder(self, flags: Mapping[str, Any]) -> Path:
         benchmark, method = self.with_benchmark(flags)["benchmark"], flags.get("method", "o1o")
-        return Path(self.output or f"runs/{benchmark}/{method}")
+        return Path(self.output or f"runs/{benchmark_name(benchmark)}/{method}")

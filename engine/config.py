@@ -29,25 +29,27 @@ class Schedule:
     weight_decay: Annotated[float, "on every trained parameter"] = 1e-4
     clip: Annotated[float, "largest gradient norm; 0 does not clip"] = 0.1
     steps: Annotated[int | None, "takes the place of --epochs; --lr-drops then counts steps"] = None
+    least_steps: Annotated[int, "add epochs to reach this many, unless --epochs is typed"] = 0
 
     def __post_init__(self) -> None:
         require_positive(self, "epochs batch_size lr steps")
-        require_at_least_zero(self, "backbone_lr lr_drops warmup weight_decay clip")
+        require_at_least_zero(self, "backbone_lr lr_drops warmup weight_decay clip least_steps")
 
     def implied(self, typed: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         """A typed length replaces this schedule's, and moves its rate drops in proportion."""
         steps = typed.get(f"{prefix}steps", None if f"{prefix}epochs" in typed else self.steps)
         stretch = (steps or typed.get(f"{prefix}epochs", self.epochs)) / (self.steps or self.epochs)
         drops = [drop * stretch for drop in self.lr_drops]
-        return {f"{prefix}steps": steps, f"{prefix}lr_drops": drops}
+        least = 0 if f"{prefix}epochs" in typed else self.least_steps
+        return {f"{prefix}steps": steps, f"{prefix}lr_drops": drops, f"{prefix}least_steps": least}
 
 
 @dataclass(frozen=True)
 class RunConfig:
     preset: Annotated[
-        Literal["paper", "tiny"] | None,
-        "the recipe that the other flags change. Default: paper, or on scenes tiny, which "
-        "downloads nothing",
+        Literal["paper", "laptop", "tiny"] | None,
+        "the recipe that the other flags change. Default: paper; on your own dataset laptop, which "
+        "a CPU can train; on scenes tiny, which downloads nothing",
     ] = None
     seed: Annotated[int, "of the weights, the data order and the augmentation"] = 42
     max_steps: Annotated[int | None, "cut each training stage short"] = None
@@ -129,12 +131,15 @@ class Machine:
         int | None, "images on a device at once; a step accumulates the rest. Default: by size"
     ] = None
     workers: Annotated[int | None, "loader processes. Default: up to 8 on a GPU, else 0"] = None
+    feature_cache: Annotated[
+        float, "gigabytes of a frozen DINOv2's features that a CPU keeps in the cache folder"
+    ] = 10
     log_every: Annotated[int, "steps between points of the curves"] = 20
     save_every: Annotated[float, "seconds between the checkpoints that a run resumes from"] = 120
 
     def __post_init__(self) -> None:
         require_positive(self, "device_batch log_every")
-        require_at_least_zero(self, "workers save_every")
+        require_at_least_zero(self, "workers save_every feature_cache")
 
 
 @dataclass(frozen=True)
@@ -157,6 +162,9 @@ class DetectorOptions:
     benchmark: Annotated[Literal["mowod", "sowod"] | None, "overrides an official file's"] = None
     task: Annotated[int | None, "overrides an official file's"] = None
     threshold: Annotated[float | None, "replaces O1O's unknown threshold"] = None
+    font: Annotated[
+        str | None, "for drawn names in a script that DejaVu Sans lacks, such as Chinese", "FILE"
+    ] = None
 
     def __post_init__(self) -> None:
         require_fraction(self, "min_score threshold")

@@ -1,6 +1,7 @@
 """What `oddspot.load` returns."""
 
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import overload
@@ -11,6 +12,7 @@ from PIL import Image, ImageOps
 
 from datasets.loader import collate
 from datasets.transforms import for_inference
+from engine.appearance import describe_boxes
 from engine.build import restore_model, restore_ood_model
 from engine.calibration import shown
 from engine.checkpoint import Checkpoint, open_checkpoint
@@ -21,6 +23,7 @@ from engine.ood_config import OodConfig
 from engine.ood_detection import ood_detections, shown_ood
 from util.batch import Batch
 from util.config import override_sections
+from util.draw import draw_detections, load_font
 from util.errors import UserError
 from util.images import read_image, to_rgb
 from util.structures import Array, Detections, Sample
@@ -39,6 +42,10 @@ def _upright_rgb(picture: Picture) -> Image.Image:
             f"an image array must be H x W x 3 uint8 RGB, not {pixels.shape} {pixels.dtype}"
         )
     return Image.fromarray(pixels)
+
+
+def _draw(picture: Picture, font: str | None, found: Detections) -> Image.Image:
+    return draw_detections(_upright_rgb(picture), found, font=font)
 
 
 class _OpenWorld:
@@ -78,7 +85,11 @@ class _Ood:
 
 class Detector:
     def __init__(self, checkpoint: str | PathLike[str], options: DetectorOptions) -> None:
-        self.hardware = Hardware(Machine(options.device, options.precision))
+        self.hardware, self.font = (
+            Hardware(Machine(options.device, options.precision)),
+            options.font,
+        )
+        load_font(13, self.font)  # a wrong one shows now
         stored = open_checkpoint(Path(checkpoint), options.benchmark, options.task)
         stored.require(options.benchmark, options.task)
         self._find = (_Ood if stored.program == "ood" else _OpenWorld)(
@@ -88,6 +99,10 @@ class Detector:
         images, self.min_score = stored.config.images, options.min_score
         self.images = replace(images, short_side=options.short_side or images.short_side)
         self.names = stored.classes.names[: stored.classes.known(stored.task)]
+
+    def describe(self, image: Image.Image, boxes: Array) -> Array:
+        """(N, D) at unit length: what each box of an upright RGB image looks like."""
+        return describe_boxes(self.model.backbone, image, boxes, self.hardware)
 
     @overload
     def __call__(self, image: Picture) -> Detections: ...
@@ -104,6 +119,8 @@ class Detector:
         batch = collate([for_inference(upright, sample, self.images)]).to(self.hardware.device)
         with torch.no_grad(), self.hardware.autocast():
             found = self._find(batch, sample, self.min_score)
-        if self.min_score == 0:
-            return found
-        return replace(found, boxes=found.boxes.clip(0, np.array(upright.size * 2, np.float32)))
+        if self.min_score != 0:
+            found = replace(
+                found, boxes=found.boxes.clip(0, np.array(upright.size * 2, np.float32))
+            )
+        return replace(found, drawer=partial(_draw, image, self.font))

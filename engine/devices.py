@@ -6,9 +6,12 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from engine.config import Machine
+from engine.feature_cache import FeatureCache
+from models.dinov2 import PatchFeatures
 from util.errors import UserError
 from util.process import cores_per_process
 
@@ -38,6 +41,12 @@ class Hardware:
         self.machine, self.device = machine, _choose_device(machine.device)
         self.precision = "fp32" if machine.precision == "auto" else machine.precision
         self.on_gpu = self.device.type == "cuda"
+
+    def place(self, model: nn.Module) -> None:
+        """Move a filled model here. On a CPU, its frozen features go through the cache."""
+        for part in model.to(self.device).modules():
+            if isinstance(part, PatchFeatures) and not part.fine_tune and self.device.type == "cpu":
+                part.cache = FeatureCache(part, self.precision, self.machine.feature_cache)
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "fp32":

@@ -27,7 +27,7 @@ VERSION = 1  # of the cached maps
 
 def geometry_source(config: Config) -> str:
     """As results name it."""
-    if config.pseudo.cue in ("rgb", "none"):
+    if config.pseudo.cue in ("rgb", "features", "none"):
         return "none"
     return config.pseudo.geometry or ("true" if config.data.benchmark == "scenes" else DEPTH_MODEL)
 

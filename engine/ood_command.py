@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from datasets.folder import default_benchmark, require_data_folder
+from datasets.folder import (
+    benchmark_name,
+    checked_benchmark,
+    default_benchmark,
+    require_data_folder,
+)
+from datasets.ood import ID_CLASSES
 from engine.ood_config import OodConfig, make_ood_config
 from util.config import to_flat_dict
 from util.files import read_json
@@ -27,6 +33,8 @@ class OodCommand:
     def checked_flags(self, typed: Mapping[str, Any]) -> dict[str, Any]:
         """Those of the typed flags that change the config."""
         flags = {name: typed[name] for name in to_flat_dict(OodConfig()) if name in typed}
+        if "benchmark" in flags:
+            flags["benchmark"] = checked_benchmark(flags["benchmark"], tuple(ID_CLASSES))
         make_ood_config(self.with_benchmark(flags))
         if "data" in flags and not self.download:
             require_data_folder(Path(flags["data"]))
@@ -38,7 +46,8 @@ class OodCommand:
 
     def output_folder(self, flags: Mapping[str, Any]) -> Path:
         method = flags.get("method", "" if self.eval and not self.checkpoint else "sr_vae")
-        return Path(self.output or f"runs/{self.with_benchmark(flags)['benchmark']}/{method}")
+        name = benchmark_name(self.with_benchmark(flags)["benchmark"])
+        return Path(self.output or f"runs/{name}/{method}")
 
 
 def finished_ood_runs(folder: Path) -> list[Path]:

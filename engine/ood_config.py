@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from datasets.ood import OodDataConfig
 from datasets.transforms import ImageConfig
 from engine.config import RunConfig, Schedule
+from engine.presets import LAPTOP_IMAGES, default_preset
 from models.ood_config import BaselineConfig, RcnnConfig, SrVaeConfig, UncertaintyConfig
 from util.config import override_sections
 
@@ -58,11 +59,32 @@ def tiny(benchmark: str) -> OodConfig:
     )
 
 
+def laptop() -> OodConfig:
+    """A small Faster R-CNN on frozen DINOv2 features, which a CPU trains on photographs."""
+    base = tiny("photographs")
+    model = replace(
+        base.model,
+        backbone="dinov2_small",
+        backbone_weights="dino",
+        width=64,
+        hidden=256,
+        finest_stride=14,
+        levels=4,
+        anchor_scale=3,
+        per_level=200,
+        proposals=100,
+        region_samples=48,
+    )
+    train = replace(base.train, epochs=10, lr=1e-3, backbone_lr=1e-5, least_steps=600)
+    baselines = replace(base.baselines, safe_images=100)
+    return replace(base, model=model, train=train, images=LAPTOP_IMAGES, baselines=baselines)
+
+
 def make_ood_config(typed: Mapping[str, Any]) -> OodConfig:
     """`typed` names the benchmark."""
     benchmark = typed["benchmark"]
-    preset = typed.get("preset") or ("tiny" if benchmark == "scenes" else "paper")
-    base = tiny(benchmark) if preset == "tiny" else paper(benchmark)
+    preset = typed.get("preset") or default_preset(benchmark)
+    base = laptop() if preset == "laptop" else {"tiny": tiny, "paper": paper}[preset](benchmark)
     implied = base.train.implied(typed)
     if "short_side" in typed:
         area = min(1, (typed["short_side"] / base.images.short_side) ** 2)

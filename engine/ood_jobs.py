@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from datasets.folder import is_own
 from datasets.ood import OodBenchmark
+from datasets.own_ood import OwnOodBenchmark, open_ood_benchmark
 from engine.build import build_ood_model
 from engine.checkpoint import FILE_NAME, Checkpoint, load_ood_checkpoint
 from engine.checks import check_images
@@ -42,6 +44,9 @@ def train_method(
 ) -> Checkpoint[OodConfig]:
     classes, (trained, held_out) = benchmark.classes, benchmark.training()
     settings = {k: v for k, v in to_flat_dict(config).items() if k not in EVALUATION_FLAGS}
+    if isinstance(benchmark, OwnOodBenchmark):
+        say(benchmark.dataset.summary())
+        settings |= {"benchmark": "your own", "classes": list(classes.names)}  # it may move
     settings["training_annotations"] = annotation_digest(trained + held_out)
     claim(folder, {"program": "ood"} | settings | {"starting_weights": start and start.digest})
     if agreed((folder / FILE_NAME).exists()):
@@ -56,7 +61,7 @@ def train_method(
         _start_from(start, model, benchmark)
     else:
         load_pretrained(model.backbone, config.model.backbone_weights, "--backbone-weights")
-    model.to(hardware.device)
+    hardware.place(model)
 
     # 1. Training
     adversary = Adversary(model) if isinstance(model, GanDetector) else None
@@ -96,7 +101,7 @@ def run_method(command: OodCommand, flags: dict[str, Any], hardware: Hardware) -
     flags = command.with_benchmark(flags)
     config, folder = make_ood_config(flags), command.output_folder(flags)
     say(f"{flags['benchmark']}: {config.model.method}, preset {config.run.preset}, in {folder}")
-    benchmark = OodBenchmark(config.data, command.download)
+    benchmark = open_ood_benchmark(config.data, command.download)
     sets = TestSets.read(benchmark)  # whatever is wrong with them shows before any training
     with locked(folder):
         checkpoint = train_method(config, flags, benchmark, start, hardware, folder)
@@ -118,6 +123,7 @@ def evaluate_runs(command: OodCommand, flags: dict[str, Any], hardware: Hardware
             "or --checkpoint"
         )
     usable = EVALUATION_FLAGS | {"subset", "max_images", "short_side", "long_side"}
+    usable |= {"benchmark"} if is_own(flags.get("benchmark")) else set()
     changes = {name: value for name, value in flags.items() if name in usable}
     rows: dict[str, list[dict[str, Any]]] = {}
     folders: dict[str, Path] = {}
@@ -128,8 +134,10 @@ def evaluate_runs(command: OodCommand, flags: dict[str, Any], hardware: Hardware
         config = override_sections(checkpoint.config, changes)
         say(f"{config.data.benchmark}: evaluating {checkpoint.path}")
         if config.data not in sets:
-            sets[config.data] = TestSets.read(OodBenchmark(config.data, command.download))
+            sets[config.data] = TestSets.read(open_ood_benchmark(config.data, command.download))
         folder = checkpoint.path.parent
+        if checkpoint.classes.names != sets[config.data].classes.names:
+            raise UserError(f"{checkpoint.path} has other classes than {config.data.benchmark}")
         if command.checkpoint and (command.output or checkpoint.path.name != FILE_NAME):
             folder = command.output_folder(checkpoint.flags) / run.relative_to(root)
         with locked(folder):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from datasets.folder import listing
+from datasets.folder import benchmark_name, listing
 from datasets.loader import InferenceBatches
 from datasets.ood import ImageSet, OodBenchmark
 from engine.build import restore_ood_model
@@ -27,7 +27,7 @@ from models.sr_vae import SRVAE
 from util.distributed import agreed
 from util.files import digest, read_json, write_json
 from util.process import is_first
-from util.structures import Sample
+from util.structures import ClassSplit, Sample
 
 DRAWN_IMAGES = 4
 
@@ -37,10 +37,17 @@ class TestSets(NamedTuple):
     ood: dict[str, ImageSet]
     mixed: ImageSet | None
     is_partial: bool
+    classes: ClassSplit
 
     @classmethod
     def read(cls, benchmark: OodBenchmark) -> "TestSets":
-        sets = cls(benchmark.test(), benchmark.ood_sets(), benchmark.mixed(), benchmark.is_partial)
+        sets = cls(
+            benchmark.test(),
+            benchmark.ood_sets(),
+            benchmark.mixed(),
+            benchmark.is_partial,
+            benchmark.classes,
+        )
         for own in sets.all():
             check_images(own.samples)
         return sets
@@ -89,7 +96,7 @@ def _draw(
         _draw_panels(figures / "panels.png", model, drawn, config)
     if losses := read_losses(folder):
         plot_losses(figures / "losses.png", losses)
-    if metrics["theta"] is None:
+    if metrics["theta"] is None or not metrics["images_without_detection"]:
         return sheets
     inside, outside = Kept(test, metrics["theta"]), list(metrics["images_without_detection"])
     kept_ood = {name: Kept(sets[name], metrics["theta"]) for name in outside}
@@ -122,6 +129,7 @@ def evaluate_run(
         return read_record(folder / "metrics.json"), folder
 
     model = restore_ood_model(checkpoint, hardware.device)
+    hardware.place(model)
     distinct = list({s.path: s for own in sets.all() for s in own.samples}.values())
     seen = detect_all(model, distinct, checkpoint.classes, config.images, hardware, "evaluating")
     by_path = {sample.path: found for sample, found in zip(*seen, strict=True)}
@@ -137,7 +145,7 @@ def evaluate_run(
         stored = {str(n): cuts[n] if cuts[n] > -torch.inf else None for n in model.usable_scores}
         metrics = evaluate_ood(test, ood, mixed, stored)
         record = {"format": FORMAT, "method": config.model.method}
-        record |= {"benchmark": config.data.benchmark, "subset": sets.is_partial}
+        record |= {"benchmark": benchmark_name(config.data.benchmark), "subset": sets.is_partial}
         record |= _described(sets.test) | metrics
         record["ood"] = {  # a score that could not be fitted is there too, as undefined
             name: metrics["ood"].get(name, dict.fromkeys(ood, dict.fromkeys(METRICS)))

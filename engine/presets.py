@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+from datasets.folder import is_own
 from datasets.pseudo_labels import PseudoLabelConfig
 from datasets.transforms import ImageConfig
 from engine.config import Config, EvaluationConfig, ReplayConfig, Schedule
 from models.config import LossConfig, ModelConfig, ProposalConfig
 from util.config import override_sections
+
+LAPTOP_IMAGES = ImageConfig(336, 560, (), crop=False, zoom=0.4, multiple=14, views=6)
 
 
 def paper(benchmark: str) -> Config:
@@ -92,6 +95,34 @@ def tiny(benchmark: str) -> Config:
     )
 
 
+def laptop() -> Config:
+    """A small O1O on frozen DINOv2 features, which a CPU trains on photographs."""
+    schedule = Schedule(
+        24, 8, 8e-4, 1e-5, (), cosine=True, warmup=100, weight_decay=0.05, clip=1, least_steps=1500
+    )
+    return replace(
+        tiny("photographs"),
+        train=schedule,
+        images=LAPTOP_IMAGES,
+        model=ModelConfig(
+            backbone="dinov2_small",
+            width=128,
+            levels=1,
+            encoder_layers=0,
+            decoder_layers=3,
+            feedforward=256,
+            queries=60,
+        ),
+        pseudo=PseudoLabelConfig(cue="features", pseudo_count=5, pseudo_score=0.15, pseudo_iou=0.3),
+        train_later=replace(schedule, epochs=6, lr=4e-4, warmup=20, least_steps=300),
+        train_replay=replace(schedule, epochs=8, lr=4e-4, warmup=20, least_steps=500),
+    )
+
+
+def default_preset(benchmark: str) -> str:
+    return "tiny" if benchmark == "scenes" else "laptop" if is_own(benchmark) else "paper"
+
+
 def _implied(base: Config, typed: Mapping[str, Any]) -> dict[str, Any]:
     """What typed flags mean for the settings that were not typed."""
     implied: dict[str, Any] = {}
@@ -121,9 +152,11 @@ def _implied(base: Config, typed: Mapping[str, Any]) -> dict[str, Any]:
 def make_config(typed: Mapping[str, Any], task: int) -> Config:
     """`typed` names the benchmark."""
     benchmark = typed["benchmark"]
-    preset = typed.get("preset") or ("tiny" if benchmark == "scenes" else "paper")
+    preset = typed.get("preset") or default_preset(benchmark)
     if preset == "tiny":
         base = tiny(benchmark)
+    elif preset == "laptop":
+        base = laptop()
     elif (typed.get("method"), typed.get("architecture")) == ("prob", "deformable"):
         base = released_prob(benchmark, task)
     else:

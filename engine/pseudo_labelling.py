@@ -22,8 +22,10 @@ from engine.storage import load, save
 from engine.train import derived_seed, fit
 from evaluation.figures import draw_pseudo_labels
 from models.backbone import load_pretrained
+from models.deformable_detr import DeformableDETR
 from models.geometry import STATISTICS
 from models.proposals import ProposalNetwork
+from models.segments import object_segments
 from util.batch import Batch
 from util.distributed import agreed
 from util.errors import UserError
@@ -50,7 +52,7 @@ def _train_and_propose(
     hardware: Hardware,
     folder: Path,
 ) -> list[Proposals]:
-    network.to(hardware.device)
+    hardware.place(network)
     recolour = config.images.recolour and config.pseudo.cue == "rgb"
     images = replace(config.images, train_sides=(), crop=False, recolour=recolour)
     usable = [s.select((s.boxes[:, 2:] - s.boxes[:, :2]).min(1) >= 1) for s in pictures]
@@ -98,6 +100,24 @@ def _proposals(
     return found
 
 
+def _segments(
+    detector: DeformableDETR, samples: list[Sample], config: Config, hardware: Hardware
+) -> list[Proposals]:
+    def propose(batch: Batch, group: Sequence[Sample]) -> list[Proposals]:
+        taps: list[torch.Tensor] = []
+        general = detector.backbone.general_map(
+            detector.backbone(detector.normalize(batch), taps), taps
+        )
+        found = map(object_segments, general.float().permute(0, 2, 3, 1).cpu().numpy())
+        return [
+            Proposals(boxes * (sample.size * 2), scores)
+            for (boxes, scores), sample in zip(found, group, strict=True)
+        ]
+
+    detector.eval()
+    return infer(propose, samples, config.images, hardware, "segmenting")
+
+
 def _read(path: Path, samples: list[Sample], known: Sequence[str]) -> dict[str, Proposals]:
     """By one process: parsing a full benchmark's file takes gigabytes."""
     return agreed(read_proposals(path, samples, known) if is_first() else {})
@@ -127,17 +147,21 @@ def given_proposals(
 def make_proposals(
     samples: list[Sample],
     config: Config,
-    classes: ClassSplit,
+    detector: DeformableDETR,
     task: int,
     hardware: Hardware,
     folder: Path,
 ) -> dict[str, Proposals]:
     """`samples` hold the boxes of the classes known so far, and no others."""
+    classes = detector.classes
     path, known = folder / FILE_NAME, classes.names[: classes.known(task)]
     if not agreed(path.exists()):
-        network = _new_network(config)  # wrong weights should show before hours of maps
-        pictures = cue_pictures(samples, config, hardware)
-        found = _proposals(network, pictures, config, hardware, folder)
+        if config.pseudo.cue == "features":
+            pictures, found = samples, _segments(detector, samples, config, hardware)
+        else:
+            network = _new_network(config)  # wrong weights should show before hours of maps
+            pictures = cue_pictures(samples, config, hardware)
+            found = _proposals(network, pictures, config, hardware, folder)
         if is_first():
             proposals = {sample.id: own for sample, own in zip(samples, found, strict=True)}
             shown = add_pseudo_labels(pictures[:8], proposals, classes, config)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from datasets.folder import is_own
 from datasets.open_world import Benchmark
 from engine.build import restore_model
 from engine.calibration import shown
@@ -26,7 +27,7 @@ from util.batch import Batch
 from util.distributed import agreed
 from util.files import digest, write_json
 from util.process import is_first
-from util.structures import UNKNOWN, Array, Detections, Sample
+from util.structures import UNKNOWN, Array, Detections, Sample, relabelled
 
 DRAWN_IMAGES = 8
 EMBEDDED_IMAGES = 1000
@@ -42,7 +43,7 @@ class Seen(NamedTuple):
 
 def evaluation_samples(benchmark: Benchmark, config: Config, task: int) -> list[Sample]:
     if config.evaluation.eval_on == "train":
-        return benchmark.train(task)
+        return benchmark.train(min(task, benchmark.tasks))
     return benchmark.test(config.evaluation.eval_on, config.evaluation.test_list == "repeats")
 
 
@@ -129,6 +130,8 @@ def evaluate_task(
     """The metrics, and the folder that holds them. The same evaluation is never run twice."""
     task, settings = checkpoint.task, config.evaluation
     samples = evaluation_samples(benchmark, config, task)
+    samples = relabelled(samples, benchmark.classes, checkpoint.classes)
+    published = not is_own(config.data.benchmark) and benchmark.classes == checkpoint.classes
     check_images(samples)
     sizes = config.images.short_side, config.images.long_side
     key = digest(
@@ -139,17 +142,24 @@ def evaluate_task(
         return read_record(folder / "metrics.json"), folder
 
     model = restore_model(checkpoint, config, hardware.device)
+    hardware.place(model)
     seen = _look(model, samples, config, hardware)
     record: dict[str, Any] = {}
     if is_first():
         by_scoring = {
             scoring: evaluate(
-                samples, [as_written(s.by_scoring[scoring]) for s in seen], model.classes, task
+                samples,
+                [as_written(s.by_scoring[scoring]) for s in seen],
+                model.classes,
+                task,
+                published,
             )
             for scoring in model.scorings
         }
         record = {"format": FORMAT, "method": config.model.method, "task": task}
         record |= benchmark.describe(samples, settings.eval_on, settings.test_list == "repeats")
+        if not published and not is_own(config.data.benchmark):
+            record["list"] += " with taught classes"
         record |= by_scoring[settings.scoring] | {"by_scoring": by_scoring}
         record["evaluation"] = asdict(settings) | {
             "key": key,

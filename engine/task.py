@@ -6,28 +6,29 @@ from typing import Any
 
 import torch
 
+from datasets.folder import is_own
 from datasets.open_world import Benchmark
-from datasets.voc import read_ids
 from engine.build import build_model, require_scoring
 from engine.calibration import calibrate
 from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint
 from engine.checks import check_images
 from engine.config import Config
 from engine.devices import Hardware
+from engine.growth import grouped, grown
 from engine.maps import geometry_source
 from engine.pseudo_labelling import add_pseudo_labels, given_proposals, make_proposals
 from engine.replay import select_exemplars
 from engine.report import evaluation_samples
 from engine.run_folder import claim, tidy, training_record
-from engine.train import fit
+from engine.train import Moments, fit
 from models.backbone import load_pretrained
 from models.deformable_detr import DeformableDETR
 from util.config import to_flat_dict
 from util.distributed import agreed, world_size
 from util.errors import UserError
-from util.files import write_text
+from util.files import read_lines, write_text
 from util.process import is_first, say
-from util.structures import Sample, annotation_digest
+from util.structures import UNGROUPED, ClassSplit, Sample, annotation_digest
 
 
 def train_task(
@@ -40,10 +41,14 @@ def train_task(
     folder: Path,
 ) -> Checkpoint[Config]:
     classes = benchmark.classes
+    if is_own(config.data.benchmark):  # the model has no place for later classes until they come
+        classes = (start.classes if start else classes).extended(
+            task - 1, classes, classes.introduced(task)
+        )
     known, introduced = range(classes.known(task)), classes.introduced(task)
     # From here on, no object of a later task exists.
     samples = [sample.only(known) for sample in benchmark.train(task)]
-    claim(folder, _identity(config, task, samples, start))
+    claim(folder, task_identity(config, classes, task, samples, start))
     if agreed((folder / FILE_NAME).exists()):
         say(f"{folder} is already trained")
         return load_checkpoint(tidy(folder))
@@ -52,7 +57,8 @@ def train_task(
     _check_batches(config, task)
     check_images(samples)
     check_images(evaluation_samples(benchmark, config, task))
-    model = _starting_model(config, benchmark, task, start).to(hardware.device)
+    model, moments = starting_model(config, classes, task, samples, start, hardware)
+    classes = model.classes
     from_authors = config.replay.replay_lists == "authors"
     exemplars = benchmark.authors_exemplars(task) if from_authors else None
     earlier = exemplars or _earlier_exemplars(model, config, benchmark, task, start, hardware)
@@ -64,12 +70,11 @@ def train_task(
     # 1. Pseudo-labels
     proposals = given_proposals(samples, replayed, config, classes, task)
     if proposals is None:
-        proposals = make_proposals(everything, config, classes, task, hardware, folder)
+        proposals = make_proposals(everything, config, model, task, hardware, folder)
 
     # 2. Training, with the labels of this task's classes alone
     current = add_pseudo_labels([s.only(introduced) for s in samples], proposals, classes, config)
     schedule = config.train if task == 1 else config.train_later
-    moments = start.moments if start and config.replay.keep_moments else {}
     moments = fit(
         model, current, config.images, schedule, config.run, hardware, folder, "train", moments
     )
@@ -77,7 +82,7 @@ def train_task(
     # 3. Exemplars
     listed = folder / "exemplars.txt"
     if agreed(listed.exists()):
-        exemplars = read_ids(listed)
+        exemplars = read_lines(listed)
     else:
         exemplars = exemplars or select_exemplars(model, current, earlier, task, config, hardware)
         if is_first():
@@ -95,14 +100,18 @@ def train_task(
     calibrate(model, labelled, config, hardware)
 
     if is_first():
-        provenance = _provenance(config, schedule.batch_size, samples, hardware)
-        state = model.state_dict(), moments, exemplars, provenance
+        record = provenance(config, schedule.batch_size, samples, hardware)
+        state = model.state_dict(), moments, replay, record
         Checkpoint(folder / FILE_NAME, config, flags, classes, task, *state).save()
     return load_checkpoint(tidy(folder))
 
 
-def _identity(
-    config: Config, task: int, samples: list[Sample], start: Checkpoint[Config] | None
+def task_identity(
+    config: Config,
+    classes: ClassSplit,
+    task: int,
+    samples: list[Sample],
+    start: Checkpoint[Config] | None,
 ) -> dict[str, Any]:
     """All that decides the weights. The data may move, and be evaluated in other ways."""
     free = {"data", *asdict(config.evaluation)}
@@ -112,7 +121,11 @@ def _identity(
     else:
         free |= set(asdict(config.train))
     settings = {name: value for name, value in to_flat_dict(config).items() if name not in free}
-    data = {"training_annotations": annotation_digest(samples)}
+    if is_own(config.data.benchmark):
+        settings["benchmark"] = "your own"
+    known = classes.known(task)
+    data = {"training_annotations": annotation_digest(samples), "classes": [*classes.names[:known]]}
+    data["superclasses"] = [*classes.superclasses[:known]]
     return settings | data | {"starting_weights": start and start.digest}
 
 
@@ -120,7 +133,7 @@ def _check_batches(config: Config, task: int) -> None:
     stages = {"": config.train}
     if task > 1:
         stages = {"later-": config.train_later, "replay-": config.train_replay}
-    if config.pseudo.cue != "none" and config.pseudo.pseudo_labels is None:
+    if config.pseudo.cue not in ("none", "features") and config.pseudo.pseudo_labels is None:
         stages["proposal-"] = config.train_proposals
     for prefix, schedule in stages.items():
         if schedule.batch_size < world_size():
@@ -130,17 +143,32 @@ def _check_batches(config: Config, task: int) -> None:
             )
 
 
-def _starting_model(
-    config: Config, benchmark: Benchmark, task: int, start: Checkpoint[Config] | None
-) -> DeformableDETR:
-    torch.manual_seed(config.run.seed)
-    model = build_model(config, benchmark.classes, task)
-    require_scoring(model, config)
-    if start:
-        start.fill(model)
-    else:
-        load_pretrained(model.backbone, config.model.backbone_weights, "--backbone-weights")
-    return model
+def starting_model(
+    config: Config,
+    classes: ClassSplit,
+    task: int,
+    samples: list[Sample],
+    start: Checkpoint[Config] | None,
+    hardware: Hardware,
+) -> tuple[DeformableDETR, Moments]:
+    """On its device, with the optimiser's moments. Its classes all have a superclass."""
+
+    def filled(classes: ClassSplit) -> tuple[DeformableDETR, Moments]:
+        torch.manual_seed(config.run.seed)
+        model = build_model(config, classes, task)
+        require_scoring(model, config)
+        if start is None:
+            load_pretrained(model.backbone, config.model.backbone_weights, "--backbone-weights")
+            return model, {}
+        fitting = grown(start, model)
+        fitting.fill(model)
+        return model, fitting.moments if config.replay.keep_moments else {}
+
+    model, moments = filled(classes)
+    if UNGROUPED in classes.superclasses:
+        model, moments = filled(grouped(classes, samples, model.backbone, hardware))
+    hardware.place(model)
+    return model, moments
 
 
 def _earlier_exemplars(
@@ -154,7 +182,7 @@ def _earlier_exemplars(
     if start is None or task == 1:
         return []
     if start.exemplars is not None:
-        return start.exemplars
+        return [sample.id for sample in start.exemplars]
     exemplars: list[str] = []
     for earlier in range(1, task):  # an official checkpoint comes without them
         samples = [s.only(benchmark.classes.introduced(earlier)) for s in benchmark.train(earlier)]
@@ -163,7 +191,7 @@ def _earlier_exemplars(
     return exemplars
 
 
-def _provenance(
+def provenance(
     config: Config, batch_size: int, samples: list[Sample], hardware: Hardware
 ) -> dict[str, Any]:
     file = None if config.pseudo.cue == "none" else config.pseudo.pseudo_labels

@@ -169,7 +169,7 @@ def fit(
             f"stage {stage} has {steps.batch_size} images in a step, for {world_size()} processes; "
             "start fewer processes"
         )
-    last = schedule.steps or math.ceil(schedule.epochs * steps.per_epoch)
+    last = schedule.steps or max(math.ceil(schedule.epochs * steps.per_epoch), schedule.least_steps)
     last = min(last, run.max_steps or last)
     first, scaler_state = 0, None
     if agreed(path.exists()):

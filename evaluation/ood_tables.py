@@ -79,8 +79,8 @@ def additions_table(rows: Rows) -> Table:
     for title, score, runs in _scores(rows):
         mixed = mean([(run["mixed"] or {}).get(score, {}).get("auroc") for run in runs])
         after = mean([run["map_after_rejection"].get(score) for run in runs])
-        for name in runs[0]["ood_sets"]:
-            figures = [run["ood"][score][name] for run in runs]
+        for name in runs[0]["ood_sets"] or ["none"]:
+            figures = [run["ood"][score].get(name, {}) for run in runs]
             counts = (
                 mean([own.get(f"{s}_detections") for own in figures], 0) for s in ("id", "ood")
             )
@@ -103,6 +103,8 @@ def ood_notes(rows: Rows) -> list[str]:
     """How to read the table, and why a figure is missing."""
     notes = ["[a, b] is a 95% bootstrap interval over images; ± is the deviation over seeds."]
     for title, score, runs in _scores(rows):
+        if not runs[0]["ood_sets"]:
+            notes.append("FPR95 needs test images with unknown objects alone; add --ood-sets.")
         for run in runs:
             for name, own in run["ood"][score].items():
                 if run["theta"] is None:

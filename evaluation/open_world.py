@@ -1,6 +1,7 @@
 """AP, U-Recall, WI and A-OSE at IoU 0.5, with the official evaluator's arithmetic, vectorised."""
 
 from collections.abc import Sequence
+from statistics import harmonic_mean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,7 +92,11 @@ def _average_precision(recall: Array, precision: Array) -> float:
 
 
 def _metrics(
-    samples: Sequence[Sample], found: Sequence[Detections], classes: ClassSplit, task: int
+    samples: Sequence[Sample],
+    found: Sequence[Detections],
+    classes: ClassSplit,
+    task: int,
+    published: bool,
 ) -> dict[str, Any]:
     previous, known, unknown = classes.known(task - 1), classes.known(task), classes.unknown
     verdicts = judge(samples, found, known, unknown)
@@ -108,15 +113,18 @@ def _metrics(
             errors_at_cut += int(verdicts.on_unknown[rows][: cut + 1].sum())
             judged_at_cut += int(judged[cut])
 
+    scored = (verdicts.positives > 0) | published
+
     def mean_ap(start: int, stop: int) -> float | None:
-        return float(np.mean([ap[label] for label in range(start, stop)])) if stop > start else None
+        values = [ap[label] for label in range(start, stop) if scored[label]]
+        return float(np.mean(values)) if values else None
 
     def unknown_recall(best: float) -> float | None:
         chosen = (verdicts.labels == unknown) & (verdicts.rank < best) & (verdicts.target >= 0)
         total = float(verdicts.positives[unknown])
         return 100 * len(np.unique(verdicts.target[chosen])) / total if total else None
 
-    u_recall, map_both = unknown_recall(np.inf), mean_ap(0, known) or 0.0
+    u_recall, map_both = unknown_recall(np.inf), mean_ap(0, known)
     return {
         "map_previous": mean_ap(0, previous),
         "map_current": mean_ap(previous, known),
@@ -124,18 +132,27 @@ def _metrics(
         "unknown_recall": u_recall,
         "unknown_recall_at_10": unknown_recall(10),
         "unknown_ap": None if u_recall is None else ap[unknown],
-        "harmonic_mean": u_recall and 2 * u_recall * map_both / (u_recall + map_both),
+        "harmonic_mean": None
+        if u_recall is None or map_both is None
+        else harmonic_mean([u_recall, map_both]),
         "wilderness_impact": errors_at_cut / max(judged_at_cut, 1),
         "open_set_errors": int((verdicts.on_unknown & (verdicts.labels < known)).sum()),
-        "ap_per_class": {classes.names[label]: ap[label] for label in range(known)},
+        "ap_per_class": {
+            classes.names[label]: ap[label] if scored[label] else None for label in range(known)
+        },
     }
 
 
 def evaluate(
-    samples: Sequence[Sample], found: Sequence[Detections], classes: ClassSplit, task: int
+    samples: Sequence[Sample],
+    found: Sequence[Detections],
+    classes: ClassSplit,
+    task: int,
+    published: bool = True,
 ) -> dict[str, Any]:
-    """The fields of `metrics.json`, for each sample's detections. Undefined ones are None."""
-    metrics = _metrics(samples, found, classes, task)
+    """The fields of `metrics.json`, for each sample's detections. Undefined ones are None. A class
+    with no object has none, but the `published` protocol counts its AP as 0."""
+    metrics = _metrics(samples, found, classes, task, published)
     by_source = {}
     for source in dict.fromkeys(sample.source for sample in samples):
         rows = [row for row, sample in enumerate(samples) if sample.source == source]
@@ -143,7 +160,11 @@ def evaluate(
             metrics
             if len(rows) == len(samples)
             else _metrics(
-                [samples[row] for row in rows], [found[row] for row in rows], classes, task
+                [samples[row] for row in rows],
+                [found[row] for row in rows],
+                classes,
+                task,
+                published,
             )
         )
     return metrics | {"by_source": by_source}

@@ -40,9 +40,8 @@ def write_detections(path: Path, images: Iterable[tuple[str, str, Detections]]) 
         separator = "["
         for image_id, file_name, found in images:
             boxes, scores = _rounded(found)
-            rows = zip(
-                found.labels.tolist(), found.names, boxes.tolist(), scores.tolist(), strict=True
-            )
+            ids = [found.classes.category_ids[label] for label in found.labels.tolist()]
+            rows = zip(ids, found.names, boxes.tolist(), scores.tolist(), strict=True)
             image: dict[str, object] = {"image_id": image_id, "file_name": file_name}
             records = [
                 image | {"category_id": label, "category": name, "bbox": box, "score": score}

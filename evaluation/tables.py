@@ -63,6 +63,7 @@ def paper_table(records: Sequence[Mapping[str, Any]]) -> Table:
     by_task = {record["task"]: record for record in records}
     places = [place for place, (task, _) in enumerate(PAPER_COLUMNS) if task in by_task]
     columns = [PAPER_COLUMNS[place] for place in places]
+    columns += [(task, name) for task in by_task if task > 4 for name in _MAPS]
     table = [["Method", *(f"T{task} {TITLES[name]}" for task, name in columns)]]
     lists = {"" if record["subset"] else record["list"] for record in records}
     for method, figures in TABLE_1.get(lists.pop() if len(lists) == 1 else "", {}).items():
@@ -78,9 +79,12 @@ def paper_table(records: Sequence[Mapping[str, Any]]) -> Table:
 
 def notes(metrics: Mapping[str, Any]) -> list[str]:
     """Why a figure is missing."""
+    lines = []
     if metrics["unknown_recall"] is None:
-        return ["The unknown metrics are undefined: these images hold no unknown object."]
-    return []
+        lines.append("The unknown metrics are undefined: these images hold no unknown object.")
+    if absent := [name for name, ap in metrics["ap_per_class"].items() if ap is None]:
+        lines.append(f"mAP leaves out what these images do not show: {', '.join(absent)}.")
+    return lines
 
 
 def caption(record: Mapping[str, Any]) -> str:

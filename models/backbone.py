@@ -1,4 +1,4 @@
-"""Backbones: 8-bit images to feature maps at strides 4, 8, 16 and so on."""
+"""Backbones: 8-bit images to feature maps, finest first."""
 
 from pathlib import Path
 
@@ -8,11 +8,13 @@ import torchvision
 from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
-from models.config import Backbone
+from models.config import BackboneName
+from models.dinov2 import PATCH, PatchFeatures, timm_name
 from util.batch import Batch
 from util.errors import UserError, first_line
 
 Statistics = tuple[tuple[float, float, float], tuple[float, float, float]]  # mean, deviation
+Taps = list[Tensor] | None
 
 RGB_STATISTICS: Statistics = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
 DINO_URL = "https://dl.fbaipublicfiles.com/dino/dino_resnet50_pretrain/dino_resnet50_pretrain.pth"
@@ -49,16 +51,48 @@ def _convolve(x: Tensor, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> Tensor:
     return F.conv2d(x, weight, bias, conv.stride, conv.padding)
 
 
-class ResNet(nn.Module):
+def pad_to_multiple(pixels: Tensor, multiple: int) -> Tensor:
+    return F.pad(pixels, (0, -pixels.shape[3] % multiple, 0, -pixels.shape[2] % multiple))
+
+
+class Backbone(nn.Module):
+    """`forward(pixels, taps, sizes)` gives the maps, and appends to `taps` what SAFE reads. `sizes`
+    are the images' own, if they are padded."""
+
+    channels: list[int]
+    strides: list[int]
+    taps: list[tuple[int, int]]  # the channels and stride of each
+
+    def stage_of(self, stride: int) -> int:
+        if stride not in self.strides:
+            choices = ", ".join(map(str, self.strides))
+            raise UserError(f"this backbone has no stride {stride}; the finest may be {choices}")
+        return self.strides.index(stride)
+
+    @property
+    def general_layout(self) -> tuple[int, int]:
+        """The channels and stride of `general_map`."""
+        return self.channels[-1], self.strides[-1]
+
+    def general_map(self, maps: list[Tensor], taps: list[Tensor]) -> Tensor:
+        """The map that says the most about objects of any class."""
+        return maps[-1]
+
+    def describe(self, crops: Tensor) -> Tensor:
+        """(N, D) at unit length: what each normalised (3, h, w) crop looks like."""
+        return F.normalize(self(crops)[-1].float().mean((2, 3)), dim=1)
+
+
+class ResNet(Backbone):
     """torchvision's ResNet with frozen batch statistics, stem and first stage."""
 
     def __init__(self, name: str, train_norms: bool) -> None:
         super().__init__()
         self.body = torchvision.models.get_model(name, norm_layer=FrozenBatchNorm2d)
         self.channels = [self.body.fc.in_features // shrink for shrink in (8, 4, 2, 1)]
+        self.strides = [4, 8, 16, 32]
         del self.body.fc
         self.stages = [self.body.layer1, self.body.layer2, self.body.layer3, self.body.layer4]
-        # The channels and stride of each shortcut convolution, which SAFE reads.
         shortcuts = [index for index, stage in enumerate(self.stages) if stage[0].downsample]
         self.taps = [(self.channels[index], 4 << index) for index in shortcuts]
         for stage in self.stages:
@@ -70,7 +104,7 @@ class ResNet(nn.Module):
         for frozen in (self.body.conv1, self.body.bn1, self.body.layer1):
             frozen.requires_grad_(False)
 
-    def forward(self, x: Tensor, taps: list[Tensor] | None = None) -> list[Tensor]:
+    def forward(self, x: Tensor, taps: Taps = None, sizes: Tensor | None = None) -> list[Tensor]:
         x = self.body.maxpool(_convolve(x, self.body.conv1, self.body.bn1)).relu_()
         maps = []
         for stage in self.stages:
@@ -93,17 +127,17 @@ def _unit(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(conv, nn.GroupNorm(4, outputs), nn.ReLU(inplace=True))
 
 
-class TinyNet(nn.Module):
+class TinyNet(Backbone):
     """A few convolutions, which a CPU trains from nothing in minutes."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.channels, self.taps = [32, 64], [(64, 8)] * 3
+        self.channels, self.strides, self.taps = [32, 64], [4, 8], [(64, 8)] * 3
         self.stem = nn.Sequential(_unit(3, 16, 2), _unit(16, 32, 2), _unit(32, 32))
         self.down = _unit(32, 64, 2)
         self.residuals = nn.ModuleList(_unit(64, 64) for _ in range(3))
 
-    def forward(self, x: Tensor, taps: list[Tensor] | None = None) -> list[Tensor]:
+    def forward(self, x: Tensor, taps: Taps = None, sizes: Tensor | None = None) -> list[Tensor]:
         fine = self.stem(x)
         x = self.down(fine)
         for residual in self.residuals:
@@ -114,8 +148,46 @@ class TinyNet(nn.Module):
         return [fine, x]
 
 
-def build_backbone(name: Backbone, train_norms: bool = False) -> ResNet | TinyNet:
-    backbone = TinyNet() if name == "tiny" else ResNet(name, train_norms)
+class Dinov2(Backbone):
+    """A few trained convolutions on DINOv2's patches, which stay frozen unless `fine_tune`."""
+
+    def __init__(self, name: str, width: int, fine_tune: bool) -> None:
+        super().__init__()
+        self.name, self.body = name, PatchFeatures(name, fine_tune)
+        self.channels, self.strides, self.taps = [width], [PATCH], [(self.body.width, PATCH)] * 2
+        first = nn.Sequential(nn.Conv2d(2 * self.body.width, width, 1), nn.GroupNorm(4, width))
+        self.neck = nn.ModuleList([first, *(_unit(width, width) for _ in range(3))])
+
+    def forward(self, x: Tensor, taps: Taps = None, sizes: Tensor | None = None) -> list[Tensor]:
+        patches = self.body(pad_to_multiple(x, PATCH), sizes)
+        if taps is not None:
+            taps.extend(patches.chunk(2, 1))
+        first, *residuals = self.neck
+        x = first(patches)
+        for residual in residuals:
+            x = x + residual(x)
+        return [x]
+
+    @property
+    def general_layout(self) -> tuple[int, int]:
+        return self.taps[-1]
+
+    def general_map(self, maps: list[Tensor], taps: list[Tensor]) -> Tensor:
+        return taps[-1]
+
+    def describe(self, crops: Tensor) -> Tensor:
+        return F.normalize(self.body.vit(pad_to_multiple(crops, PATCH)).float(), dim=1)
+
+
+def build_backbone(
+    name: BackboneName, width: int = 0, fine_tune: bool = False, train_norms: bool = False
+) -> Backbone:
+    """`width` and `fine_tune` are DINOv2's, and `train_norms` a ResNet's."""
+    backbone: Backbone
+    if name.startswith("dinov2"):
+        backbone = Dinov2(name, width, fine_tune)
+    else:
+        backbone = TinyNet() if name == "tiny" else ResNet(name, train_norms)
     for parameter in backbone.parameters():
         if parameter.ndim == 4:
             parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
@@ -136,10 +208,14 @@ def _fetch(source: str) -> dict[str, Tensor]:
     return dict(torch.load(path, map_location="cpu", weights_only=True))
 
 
-def load_pretrained(backbone: ResNet | TinyNet, source: str, flag: str) -> None:
-    """Fill a backbone from weights that use torchvision's names. `flag` is what chose them."""
+def load_pretrained(backbone: Backbone, source: str, flag: str) -> None:
+    """Fill it from weights under torchvision's or timm's names. `flag` is what chose them."""
     if source.lower() == "none":
         return
+    network: nn.Module = backbone.body if isinstance(backbone, ResNet) else backbone
+    if isinstance(backbone, Dinov2):
+        network = backbone.body.vit
+        source = f"timm/{timm_name(backbone.name)}.lvd142m" if source == "dino" else source
     try:
         weights = _fetch(source)
     except Exception as error:  # the hub, the network and two file formats each have their own
@@ -149,9 +225,9 @@ def load_pretrained(backbone: ResNet | TinyNet, source: str, flag: str) -> None:
         ) from error
     weights = {key: value for key, value in weights.items() if not key.startswith("fc.")}
     try:
-        (backbone.body if isinstance(backbone, ResNet) else backbone).load_state_dict(weights)
+        network.load_state_dict(weights)
     except RuntimeError as error:
         raise UserError(
             f"{source} holds weights of another network than this backbone; pass {flag} with "
-            "weights of the same ResNet under torchvision's or timm's names, or none"
+            "weights of the same network under torchvision's or timm's names, or none"
         ) from error

@@ -5,7 +5,9 @@ from typing import Annotated, Literal
 
 from util.config import require, require_at_least_zero, require_fraction, require_positive
 
-Backbone = Literal["resnet50", "resnet18", "tiny"]
+BackboneName = Literal[
+    "resnet50", "resnet18", "tiny", "dinov2_small", "dinov2_base", "dinov2_large", "dinov2_giant"
+]
 Scoring = Literal["objectness", "paper", "sum", "max_class", "max_superclass", "sigmoid"]
 
 
@@ -16,13 +18,14 @@ class ModelConfig:
         Literal["dn_dab", "deformable"],
         "Deformable DETR with anchor boxes, box refinement and denoising, or without them",
     ] = "dn_dab"
-    backbone: Annotated[Backbone, "the detector's backbone"] = "resnet50"
+    backbone: Annotated[BackboneName, "the detector's backbone"] = "resnet50"
     backbone_weights: Annotated[
-        str, "dino (self-supervised on ImageNet), a hub name, a file, or none"
+        str, "dino (DINO's or DINOv2's own, which are self-supervised), a hub name, a file, or none"
     ] = "dino"
+    fine_tune: Annotated[bool, "train DINOv2 too, at --backbone-lr"] = False
     width: Annotated[int, "channels of the transformer"] = 256
     heads: Annotated[int, "attention heads"] = 8
-    levels: Annotated[int, "feature maps, from stride 8 on"] = 4
+    levels: Annotated[int, "feature maps, from stride 8 on, or with DINOv2 14"] = 4
     points: Annotated[int, "samples for each head and level"] = 4
     encoder_layers: Annotated[int, "layers of the encoder"] = 6
     decoder_layers: Annotated[int, "layers of the decoder"] = 6
@@ -72,11 +75,12 @@ class LossConfig:
 
 @dataclass(frozen=True)
 class ProposalConfig:
-    backbone: Annotated[Backbone, "the network's backbone"] = "resnet50"
-    backbone_weights: Annotated[str, "a hub name, a file, or none"] = "timm/resnet50.tv_in1k"
+    backbone: Annotated[BackboneName, "the network's backbone"] = "resnet50"
+    backbone_weights: Annotated[str, "dino, a hub name, a file, or none"] = "timm/resnet50.tv_in1k"
+    fine_tune: Annotated[bool, "train DINOv2 too"] = False
     width: Annotated[int, "channels of the feature pyramid"] = 256
     hidden: Annotated[int, "channels of the second stage"] = 1024
-    finest_stride: Annotated[int, "of the pyramid: 4 or 8"] = 4
+    finest_stride: Annotated[int, "of the pyramid: 4 or 8, or with DINOv2 14"] = 4
     levels: Annotated[int, "of the pyramid"] = 5
     anchor_scale: Annotated[float, "an anchor's side, in strides"] = 8.0
     anchor_samples: Annotated[int, "anchors drawn from each image, for each loss"] = 256
@@ -87,4 +91,3 @@ class ProposalConfig:
     def __post_init__(self) -> None:
         require_positive(self, "width hidden levels anchor_scale per_level pool")
         require(self, "anchor_samples region_samples", "4 or more", lambda count: count >= 4)
-        require(self, "finest_stride", "4 or 8", lambda stride: stride in (4, 8))

@@ -59,8 +59,9 @@ class DeformableDETR(nn.Module):
         self.config, self.loss, self.classes = config, loss, classes
         self.known, columns, width = classes.known(task), classes.unknown + 1, config.width
         self.normalize = Normalize()
-        self.backbone = build_backbone(config.backbone)
-        channels = self.backbone.channels[1:]
+        self.backbone = build_backbone(config.backbone, width, config.fine_tune)
+        self.first_stage = sum(stride < 8 for stride in self.backbone.strides)
+        channels = self.backbone.channels[self.first_stage :]
         convs = [nn.Conv2d(inputs, width, 1) for inputs in channels[: config.levels]]
         while len(convs) < config.levels:
             inputs = channels[-1] if len(convs) == len(channels) else width
@@ -93,8 +94,8 @@ class DeformableDETR(nn.Module):
     def parameter_groups(self) -> list[dict[str, Any]]:
         """`rate` names a group's learning rate. Groups that share `clip` are clipped together."""
         groups: dict[str, list[nn.Parameter]] = {}
+        parts = ("neck", "backbone", "sampling_offsets", "reference_points", "objectness_embed")
         for name, parameter in self.named_parameters():
-            parts = ("backbone", "sampling_offsets", "reference_points", "objectness_embed")
             if parameter.requires_grad:
                 part = next((part for part in parts if part in name), "")
                 groups.setdefault(part, []).append(parameter)
@@ -105,7 +106,7 @@ class DeformableDETR(nn.Module):
         ]
 
     def features(self, batch: Batch) -> list[Tensor]:
-        stages = self.backbone(self.normalize(batch))[1:]
+        stages = self.backbone(self.normalize(batch), None, batch.own_sizes)[self.first_stage :]
         maps: list[Tensor] = []
         for level, project in enumerate(self.input_proj):
             source = maps[-1] if level > len(stages) else stages[min(level, len(stages) - 1)]
@@ -194,7 +195,7 @@ class DeformableDETR(nn.Module):
     def select(self, outputs: Outputs, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
         """The best (query, label) pairs: corners as fractions of the image, scores, labels."""
         scores = self.scores(outputs, scoring).flatten(1)
-        scores, pairs = scores.topk(min(TOP_DETECTIONS, scores.shape[1]))
+        scores, pairs = scores.topk(min(max(TOP_DETECTIONS, self.config.queries), scores.shape[1]))
         queries, labels = pairs // (self.known + 1), pairs % (self.known + 1)
         boxes = to_corners(outputs["boxes"]).take_along_dim(queries[..., None], 1)
         return boxes, scores, torch.where(labels == self.known, self.classes.unknown, labels)

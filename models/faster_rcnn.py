@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torchvision.ops import FeaturePyramidNetwork, batched_nms
 
-from models.backbone import Normalize, build_backbone
+from models.backbone import Normalize, build_backbone, pad_to_multiple
 from models.layers import Linear, in_float32
 from models.ood_config import OodScore, RcnnConfig
-from models.regions import decode, encode, has_area, iou, pad_for_stages, pool_regions, sample
+from models.regions import decode, encode, has_area, iou, pool_regions, sample
 from models.rpn import RPN
 from util.batch import Batch
 
@@ -49,7 +49,7 @@ class Found(NamedTuple):
     confidence: Tensor  # (N,), the RoI's highest foreground probability
     logits: Tensor  # (N, K), without background
     layers: list[Tensor]  # the pooled RoI (N, C, p, p), and both hidden layers' (N, D)
-    stages: list[Tensor]  # the backbone's maps, from stride 4 on
+    stages: list[Tensor]  # the backbone's maps
     taps: list[Tensor]  # its shortcut convolutions' maps
 
     def select(self, keep: Tensor) -> "Found":
@@ -75,8 +75,8 @@ class FasterRCNN(nn.Module):
         super().__init__()
         self.config, self.classes, self.score_names = config, classes, tuple(score_names)
         self.normalize = Normalize()
-        self.backbone = build_backbone(config.backbone)
-        self.first_stage = config.finest_stride // 8
+        self.backbone = build_backbone(config.backbone, config.width, config.fine_tune)
+        self.first_stage = self.backbone.stage_of(config.finest_stride)
         self.pyramid = FeaturePyramidNetwork(
             self.backbone.channels[self.first_stage :], config.width
         )
@@ -102,13 +102,13 @@ class FasterRCNN(nn.Module):
         groups: dict[str, list[nn.Parameter]] = {}
         for name, parameter in self.named_parameters():
             if parameter.requires_grad:
-                rate = "backbone" if name.startswith("backbone.") else "main"
+                rate = "backbone" if name.startswith("backbone.") and "neck" not in name else "main"
                 groups.setdefault(rate, []).append(parameter)
         return [{"params": params, "rate": rate, "clip": False} for rate, params in groups.items()]
 
     def stages(self, batch: Batch, taps: list[Tensor] | None = None) -> list[Tensor]:
-        pixels = pad_for_stages(self.normalize(batch), len(self.backbone.channels))
-        stages: list[Tensor] = self.backbone(pixels, taps)
+        pixels = pad_to_multiple(self.normalize(batch), self.backbone.strides[-1])
+        stages: list[Tensor] = self.backbone(pixels, taps, batch.own_sizes)
         return stages
 
     def feature_maps(self, stages: Sequence[Tensor]) -> list[Tensor]:
@@ -161,16 +161,17 @@ class FasterRCNN(nn.Module):
         errors = self.deltas(features)[rows, labels[rows]] - encode(rois[rows, 1:], wanted[rows])
         count = max(len(rois), 1)
         losses["class"] = F.cross_entropy(logits, labels, reduction="sum") / count
-        losses["box"] = errors.abs().sum() / count
+        losses["box"] = self.config.box_weight * errors.abs().sum() / count
         return Pass(maps, enhanced, rois, labels, features, logits, losses)
 
     def sample_rois(
         self, regions: Tensor, boxes: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """RoIs, up to a quarter of them foreground, with their labels and nearest true boxes."""
+        """RoIs with their labels and nearest true boxes."""
         best, nearest = iou(regions[:, :, None], boxes[:, None]).max(-1)
         size, foreground = self.config.region_samples, best >= FOREGROUND_IOU
-        positive, negative = sample(foreground, has_area(regions) & ~foreground, size, size // 4)
+        most = max(1, int(size * self.config.foreground_share))
+        positive, negative = sample(foreground, has_area(regions) & ~foreground, size, most)
         images, picks = (positive | negative).nonzero().unbind(1)
         nearest = nearest[images, picks]
         labels = labels[images, nearest].where(positive[images, picks], self.classes)

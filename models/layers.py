@@ -10,9 +10,13 @@ from torch import Tensor, nn
 LARGE_PRODUCT = 2**26  # multiplications; below this, preparing a convolution costs too much
 
 
+def _runs_on_cpu(x: Tensor) -> bool:
+    return x.is_cpu and not torch.onnx.is_in_onnx_export()
+
+
 def _is_large(x: Tensor, layer: nn.Linear) -> bool:
     """If so, the product runs as a 1 x 1 convolution: oneDNN beats the BLAS on AMD cores."""
-    return x.is_cpu and x.numel() * layer.out_features >= LARGE_PRODUCT
+    return _runs_on_cpu(x) and x.numel() * layer.out_features >= LARGE_PRODUCT
 
 
 def _as_pixels(x: Tensor) -> Tensor:
@@ -21,6 +25,12 @@ def _as_pixels(x: Tensor) -> Tensor:
 
 def _as_rows(pixels: Tensor, like: Tensor) -> Tensor:
     return pixels.permute(0, 2, 3, 1).reshape(*like.shape[:-1], -1)
+
+
+def _product(pixels: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """On one thread PyTorch passes oneDNN over, unless the kernel is dilated: a no-op at 1 x 1."""
+    dilation = 1 if torch.compiler.is_compiling() or torch.get_num_threads() > 1 else 2
+    return F.conv2d(pixels, weight[:, :, None, None], bias, dilation=dilation)
 
 
 def _kept(shape: torch.Size, dropout: float) -> Tensor:
@@ -34,7 +44,7 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if not _is_large(x, self):
             return F.linear(x, self.weight, self.bias)
-        return _as_rows(F.conv2d(_as_pixels(x), self.weight[:, :, None, None], self.bias), x)
+        return _as_rows(_product(_as_pixels(x), self.weight, self.bias), x)
 
 
 class Dropout(nn.Dropout):
@@ -51,17 +61,25 @@ def feed_forward(x: Tensor, first: Linear, second: Linear, drop: Dropout) -> Ten
     if not _is_large(x, first):
         output: Tensor = second(drop(first(x).relu()))
         return output
-    hidden, weight = (
-        F.conv2d(_as_pixels(x), first.weight[:, :, None, None], first.bias),
-        second.weight,
-    )
+    hidden, weight = _product(_as_pixels(x), first.weight, first.bias), second.weight
     if drop.training and drop.p:
         # Autograd need not know: the ReLU passes no gradient to what is zero.
         rows = hidden.detach()[0, :, 0].T
         for part in rows.split(256):  # so that the mask stays in the cache
             part.mul_(_kept(part.shape, drop.p))
         weight = weight / (1 - drop.p)
-    return _as_rows(F.conv2d(hidden.relu_(), weight[:, :, None, None], second.bias), x)
+    return _as_rows(_product(hidden.relu_(), weight, second.bias), x)
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Of (B, heads, N, C). For an image's patches, two such products beat PyTorch's CPU kernel."""
+    if not _runs_on_cpu(query) or query.requires_grad or not 400 <= query.shape[2] <= 4000:
+        return F.scaled_dot_product_attention(query, key, value)
+    mixed = []
+    for q, k, v in zip(*(x.flatten(0, 1) for x in (query, key, value)), strict=True):
+        weights = _as_rows(_product(_as_pixels(q * q.shape[1] ** -0.5), k), q).softmax(-1)
+        mixed.append(_as_rows(_product(_as_pixels(weights), v.T), q))
+    return torch.stack(mixed).view(query.shape)
 
 
 class MLP(nn.Module):

@@ -27,10 +27,13 @@ OodScore = Literal[
 class RcnnConfig(ProposalConfig):
     method: Annotated[OodMethod, "plain reports every post-hoc score, from one detector"] = "sr_vae"
     proposals: Annotated[int, "of an image, after NMS. Tests take half of --per-level"] = 1000
+    foreground_share: Annotated[float, "the most of --region-samples that lie on objects"] = 0.25
+    box_weight: Annotated[float, "of both stages' box losses"] = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "proposals")
+        require_positive(self, "proposals box_weight")
+        require_fraction(self, "foreground_share")
 
 
 @dataclass(frozen=True)

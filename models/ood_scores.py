@@ -169,7 +169,7 @@ class PlainDetector(FasterRCNN):
         self.mahalanobis = Mahalanobis(classes, config.hidden)
         self.gram = Gram(classes, [config.width, config.hidden, config.hidden])
         self.safe = SAFE(sum(channels for channels, _ in self.backbone.taps))
-        self.distance = Mahalanobis(classes, self.backbone.channels[-1])
+        self.distance = Mahalanobis(classes, self.backbone.general_layout[0])
 
     @property
     def usable_scores(self) -> tuple[OodScore, ...]:
@@ -185,7 +185,8 @@ class PlainDetector(FasterRCNN):
     def backbone_features(self, found: Found) -> Tensor:
         """Ours: the backbone's last map in the box, at unit length. Unlike the box head, it has
         not been trained to drop all but the known classes."""
-        pooled = pool_regions(found.stages[-1:], found.rois, 2 << len(found.stages), 1)
+        general = self.backbone.general_map(found.stages, found.taps)
+        pooled = pool_regions([general], found.rois, self.backbone.general_layout[1], 1)
         return F.normalize(pooled.flatten(1), dim=1)
 
     def attacked_taps(self, batch: Batch) -> list[Tensor]:

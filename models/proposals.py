@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import FeaturePyramidNetwork, nms
 
-from models.backbone import Normalize, Statistics, build_backbone
+from models.backbone import Normalize, Statistics, build_backbone, pad_to_multiple
 from models.config import ProposalConfig
 from models.regions import (
     cell_corners,
@@ -19,7 +19,6 @@ from models.regions import (
     encode,
     has_area,
     iou,
-    pad_for_stages,
     pool_regions,
     sample,
     with_coarser_levels,
@@ -46,8 +45,8 @@ class ProposalNetwork(nn.Module):
         super().__init__()
         self.config, width = config, config.width
         self.normalize = Normalize(statistics)
-        self.backbone = build_backbone(config.backbone, train_norms=True)
-        self.first_stage = config.finest_stride // 8
+        self.backbone = build_backbone(config.backbone, width, config.fine_tune, train_norms=True)
+        self.first_stage = self.backbone.stage_of(config.finest_stride)
         self.pyramid = FeaturePyramidNetwork(self.backbone.channels[self.first_stage :], width)
         for unused in self.pyramid.layer_blocks[config.levels :]:
             unused.requires_grad_(False)
@@ -76,8 +75,8 @@ class ProposalNetwork(nn.Module):
         return [{"params": trained, "rate": "main", "clip": False}]
 
     def feature_maps(self, batch: Batch) -> list[Tensor]:
-        pixels = pad_for_stages(self.normalize(batch), len(self.backbone.channels))
-        stages = self.backbone(pixels)[self.first_stage :]
+        pixels = pad_to_multiple(self.normalize(batch), self.backbone.strides[-1])
+        stages = self.backbone(pixels, None, batch.own_sizes)[self.first_stage :]
         return list(self.pyramid(dict(enumerate(stages))).values())[: self.config.levels]
 
     def first_pass(self, maps: list[Tensor], sizes: Tensor) -> tuple[Tensor, ...]:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import roi_align
 
@@ -54,12 +53,6 @@ def sample(positive: Tensor, negative: Tensor, size: int, most: int) -> tuple[Te
     """Up to `most` positives from each image, and negatives to make up `size`."""
     positive = draw(positive, most, most)
     return positive, draw(negative & ~positive, size - positive.sum(1, keepdim=True), size)
-
-
-def pad_for_stages(pixels: Tensor, stages: int) -> Tensor:
-    """So that each stage of the backbone halves the size exactly."""
-    multiple = 2 ** (stages + 1)
-    return F.pad(pixels, (0, -pixels.shape[3] % multiple, 0, -pixels.shape[2] % multiple))
 
 
 def with_coarser_levels(maps: Sequence[Tensor], levels: int) -> list[Tensor]:

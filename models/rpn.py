@@ -88,7 +88,7 @@ class RPN(nn.Module):
         box = (deltas[images, picks] - wanted).abs().sum()
         return {
             "rpn_objectness": objectness / (size * len(boxes)),
-            "rpn_box": box / (size * len(boxes)),
+            "rpn_box": self.config.box_weight * box / (size * len(boxes)),
         }
 
 

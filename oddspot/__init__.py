@@ -10,10 +10,10 @@ __version__ = "0.1.0"
 
 
 def load(checkpoint: str | PathLike[str], **options: Any) -> "Detector":
-    """Open a task's folder, a checkpoint or an official O1O file.
+    """Open the folder of a task or an OOD run, a checkpoint, or an official O1O file.
 
     The options are `predict.py`'s flags, with underscores: min_score, short_side, scoring,
-    precision and device, and for an official file benchmark, task and threshold.
+    precision, device and font, and for an official file benchmark, task and threshold.
     """
     from engine.config import DetectorOptions
     from engine.detector import Detector  # torch is slow to import

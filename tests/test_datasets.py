@@ -144,7 +144,7 @@ def test_voc_as_people_write_it(tmp_path):
     part = "<part><name>hand</name><bndbox><xmin>1</xmin></bndbox></part>"
     (tmp_path / "a.xml").write_text(text.replace("<bndbox>", part + "<bndbox>"), "utf-16")
     Image.new("RGB", (40, 30)).save(tmp_path / "a.jpg")
-    sample = read_voc(tmp_path / "a.xml", tmp_path / "a.jpg", CLASSES, "voc")
+    sample = read_voc(tmp_path / "a.xml", tmp_path / "a.jpg", CLASSES.label, "voc")
     assert (sample.size, sample.boxes.tolist()) == ((40, 30), [[11.5, 1, 30, 20]])
     assert CLASSES.name(sample.labels[0]) == "sofa"
     (tmp_path / "list.txt").write_bytes(b"\xef\xbb\xbf000005\r\n\r\ncam0_1 \r\n000005")

@@ -26,6 +26,11 @@ class Batch(NamedTuple):
     progress: float = 0.0  # the share of the stage's steps that are done
     fakes: Tensor | None = None  # generated images, in GAN synthesis
 
+    @property
+    def own_sizes(self) -> Tensor | None:
+        """None if every image fills the batch."""
+        return self.sizes if self.padded else None
+
     def to(self, device: torch.device) -> "Batch":
         return self._replace(
             images=self.images.to(device, non_blocking=True),

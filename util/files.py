@@ -60,6 +60,14 @@ def read_json(path: Path) -> Any:
         ) from error
 
 
+def read_lines(path: Path) -> list[str]:
+    """Those that are not blank, without their margins."""
+    try:
+        return list(filter(None, map(str.strip, path.read_text("utf-8-sig").splitlines())))
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
 def digest(lines: Iterable[object]) -> str:
     """The first 16 hex digits of the SHA-256 of the lines, each followed by a newline."""
     return hashlib.sha256("".join(f"{line}\n" for line in lines).encode()).hexdigest()[:16]

@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from util.errors import UserError, first_line
 
 MAX_PIXELS = 120_000_000
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp")
+VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mpg", ".mpeg")
 
 # Pillow warns from 89 million pixels on; MAX_PIXELS is the limit that we state and enforce.
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
@@ -43,10 +44,20 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (image.height, image.width) if on_its_side else image.size
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    with opened(path) as image:
+        return _upright_size(image)
+
+
 def read_image(path: Path, annotated_size: tuple[int, int] | None = None) -> Image.Image:
     """Decode upright, unless the annotated size shows that the boxes are on the stored pixels."""
     with opened(path) as image:
-        if image.size != annotated_size:
+        if image.size != annotated_size or _upright_size(image) == annotated_size:
             ImageOps.exif_transpose(image, in_place=True)
         pixels = to_rgb(image)
         pixels.info = {}  # or whoever receives it might turn it again
@@ -66,32 +77,52 @@ def check_image(path: Path, annotated_size: tuple[int, int]) -> None:
             )
 
 
-def find_images(inputs: Sequence[Path], skipped: Path) -> list[tuple[str, str, Path]]:
-    """Each image's id, file name and path. Ids are stems, made longer only where they collide."""
-    paths: dict[Path, None] = {}
-    for given in inputs:
-        if not given.exists():
-            raise UserError(f"{given} does not exist; check the path")
-        if given.resolve().is_relative_to(skipped.resolve()):
-            raise UserError(f"{given} would be overwritten; choose another --output")
-        root = Path(os.path.abspath(given))  # noqa: PTH100 - a link keeps its own name
-        found = [
-            path
-            for path in sorted(root.rglob("*"))
-            if path.suffix.lower() in IMAGE_SUFFIXES
-            and not path.is_dir()
-            and not any(part.startswith(".") for part in path.relative_to(root).parts)
-            and not path.parent.resolve().is_relative_to(skipped.resolve())
-        ]
-        if root.is_dir() and not found:
-            raise UserError(f"{given} holds no images ({' '.join(IMAGE_SUFFIXES)}); check the path")
-        paths |= dict.fromkeys(found or [root])
+def images_under(folder: Path, suffixes: Sequence[str] = IMAGE_SUFFIXES) -> list[Path]:
+    """At any depth, without hidden files and folders."""
+    return [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.suffix.lower() in suffixes
+        and not path.is_dir()
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    ]
+
+
+def _relative(paths: Sequence[Path]) -> list[Path]:
     common = os.path.commonpath([path.parent for path in paths])
-    names = [path.relative_to(common) for path in paths]
+    return [path.relative_to(common) for path in paths]
+
+
+def distinct_ids(paths: Sequence[Path]) -> list[str]:
+    """The stems of distinct absolute paths, made longer only where they collide."""
+    names = _relative(paths)
     ids = [name.stem for name in names]
     for longer in ([name.with_suffix("") for name in names], names):
         uses = Counter(map(str.casefold, ids))  # some file systems ignore case
         ids = [
             i if uses[i.casefold()] == 1 else n.as_posix() for i, n in zip(ids, longer, strict=True)
         ]
-    return list(zip(ids, map(Path.as_posix, names), paths, strict=True))
+    return ids
+
+
+def find_inputs(inputs: Sequence[Path], skipped: Sequence[Path]) -> list[tuple[str, str, Path]]:
+    """Each image's and video's id, file name and path. `skipped` are folders that we write."""
+    paths: dict[Path, None] = {}
+    skipped = [folder.resolve() for folder in skipped]
+    for given in inputs:
+        if not given.exists():
+            raise UserError(f"{given} does not exist; check the path")
+        if any(map(given.resolve().is_relative_to, skipped)):
+            raise UserError(f"{given} would be overwritten; choose another --output")
+        root = Path(os.path.abspath(given))  # noqa: PTH100 - a link keeps its own name
+        found = [
+            path
+            for path in images_under(root, IMAGE_SUFFIXES + VIDEO_SUFFIXES)
+            if not any(map(path.parent.resolve().is_relative_to, skipped))
+        ]
+        if root.is_dir() and not found:
+            suffixes = " ".join(IMAGE_SUFFIXES + VIDEO_SUFFIXES)
+            raise UserError(f"{given} holds no images or videos ({suffixes}); check the path")
+        paths |= dict.fromkeys(found or [root])
+    names = map(Path.as_posix, _relative(list(paths)))
+    return list(zip(distinct_ids(list(paths)), names, paths, strict=True))

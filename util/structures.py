@@ -4,20 +4,24 @@ Boxes are x1 y1 x2 y2, in pixels from 0 of the upright original image.
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import numpy.typing as npt
 
 from util.errors import UserError, nearest
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 Array = npt.NDArray[Any]
 
 UNKNOWN = "unknown"
+UNGROUPED = ""  # the superclass of a user's class, until its looks have given it one
 
 
 def name_key(name: str) -> str:
@@ -34,6 +38,7 @@ class ClassSplit:
     task_sizes: tuple[int, ...]
     aliases: tuple[tuple[str, str], ...] = ()  # (another spelling, name)
     superclass_order: tuple[str, ...] = ()  # where it is not that of their first classes
+    ids: tuple[int, ...] = ()  # a user's own category ids, where they are not the indices
 
     @property
     def unknown(self) -> int:
@@ -57,6 +62,27 @@ class ClassSplit:
 
     def name(self, label: int) -> str:
         return UNKNOWN if label == self.unknown else self.names[label]
+
+    @cached_property
+    def category_ids(self) -> tuple[int, ...]:
+        """Each label's id in a results file, with unknown's last."""
+        ids = self.ids or tuple(range(self.unknown))
+        return (*ids, max(ids, default=-1) + 1)
+
+    def extended(self, tasks: int, other: "ClassSplit", labels: Sequence[int]) -> "ClassSplit":
+        """The classes of the first `tasks` tasks, and then those of `other` as one task more."""
+        known = self.known(tasks)
+        names, ids = self.names[:known], list(self.category_ids[:known])
+        for label in labels:
+            wanted = other.category_ids[label]
+            ids.append(max(ids) + 1 if wanted in ids else wanted)
+        return ClassSplit(
+            names + tuple(other.names[label] for label in labels),
+            self.superclasses[:known] + tuple(other.superclasses[label] for label in labels),
+            (*self.task_sizes[:tasks], len(labels)),
+            tuple(alias for alias in self.aliases if alias[1] in names),
+            ids=tuple(ids),
+        )
 
     @cached_property
     def _labels(self) -> dict[str, int]:
@@ -94,9 +120,50 @@ class Sample:
             self, boxes=self.boxes[keep], labels=self.labels[keep], difficult=self.difficult[keep]
         )
 
+    def joined(self, other: "Sample") -> Self:
+        """With the other's objects after its own."""
+        return replace(
+            self,
+            boxes=np.concatenate([self.boxes, other.boxes]),
+            labels=np.concatenate([self.labels, other.labels]),
+            difficult=np.concatenate([self.difficult, other.difficult]),
+        )
+
+    def with_objects(self, boxes: Array, labels: Array) -> Self:
+        """In place of its own."""
+        return replace(self, boxes=boxes, labels=labels, difficult=np.zeros(len(labels), bool))
+
     def only(self, labels: range) -> Self:
         """Drop the objects that a stage may not see."""
         return self.select((self.labels >= labels.start) & (self.labels < labels.stop))
+
+
+def relabelled(samples: list[Sample], old: ClassSplit, new: ClassSplit) -> list[Sample]:
+    """By name. A class that `new` lacks becomes unknown."""
+    if old.names == new.names:
+        return samples
+    spellings = {name: [name, *(a for a, own in old.aliases if own == name)] for name in old.names}
+    labels = [min(map(new.label_or_unknown, spellings[name])) for name in old.names]
+    table = np.array([*labels, new.unknown])
+    return [replace(sample, labels=table[sample.labels]) for sample in samples]
+
+
+def to_records(samples: Iterable[Sample]) -> list[dict[str, Any]]:
+    """As plain values, which a checkpoint can hold."""
+    return [
+        {"id": s.id, "path": str(s.path.absolute()), "size": list(s.size)}
+        | {"boxes": s.boxes.tolist(), "labels": s.labels.tolist()}
+        for s in samples
+    ]
+
+
+def from_records(records: Iterable[dict[str, Any]]) -> list[Sample]:
+    return [
+        Sample(record["id"], Path(record["path"]), tuple(record["size"])).with_objects(
+            np.array(record["boxes"]).reshape(-1, 4), np.array(record["labels"], np.int64)
+        )
+        for record in records
+    ]
 
 
 def annotation_digest(samples: Iterable[Sample]) -> str:
@@ -117,6 +184,13 @@ class Detections:
     scores: Array  # (N,)
     labels: Array  # (N,), indices into `classes`
     classes: ClassSplit = field(repr=False)
+    drawer: Callable[["Detections"], "Image"] | None = field(default=None, repr=False, kw_only=True)
+
+    def draw(self) -> "Image":
+        """The image that the detector was called on, with these boxes."""
+        if self.drawer is None:
+            raise ValueError("only what a detector's call returns knows its image")
+        return self.drawer(self)
 
     @property
     def names(self) -> list[str]:

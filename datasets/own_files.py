@@ -1,0 +1,158 @@
+"""One split of a user's dataset, as labelling programs write it: COCO JSON, VOC XML or YOLO."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from datasets.coco import coco_samples
+from datasets.voc import read_ids, read_voc
+from datasets.yolo import label_file, read_yolo
+from util.errors import UserError
+from util.files import read_json, read_lines
+from util.images import images_under
+from util.structures import ClassSplit, Sample, name_key
+
+NAME_FILES = ("classes.txt", "obj.names", "classes.names")
+
+
+class Catalogue:
+    """The classes met so far. Each keeps the spelling, id and supercategory that came first."""
+
+    def __init__(self, yolo_names: dict[int, str]) -> None:
+        self.yolo_names = yolo_names
+        self.names: list[str] = []
+        self.ids: dict[int, int] = {}
+        self.supercategories: dict[int, str] = {}
+        self._labels: dict[str, int] = {}
+
+    def label(self, name: str, source: object = None) -> int:
+        if name_key(name) not in self._labels:
+            self._labels[name_key(name)] = len(self.names)
+            self.names.append(" ".join(name.split()))
+        return self._labels[name_key(name)]
+
+    def as_split(self) -> ClassSplit:
+        return ClassSplit(tuple(self.names), tuple(self.names), (len(self.names),))
+
+
+def child(folder: Path, *names: str) -> Path | None:
+    """The first of these that the folder has, in any letter case."""
+    present = {path.name.casefold(): path for path in folder.iterdir()} if folder.is_dir() else {}
+    return next((present[name.casefold()] for name in names if name.casefold() in present), None)
+
+
+def files_in(folder: Path | None, suffix: str) -> list[Path]:
+    paths = sorted(folder.iterdir()) if folder and folder.is_dir() else []
+    return [path for path in paths if path.suffix.lower() == suffix and path.name[0] != "."]
+
+
+def coco_files(folder: Path) -> list[Path]:
+    """Without COCO's other kinds of annotation, and Label Studio's notes."""
+    files = files_in(folder, ".json") or files_in(child(folder, "annotations"), ".json")
+    others = ("captions_", "person_keypoints_", "notes.")
+    return [file for file in files if not file.name.startswith(others)]
+
+
+def read_split(source: Path, catalogue: Catalogue) -> list[Sample]:
+    """From a COCO file, a list of images, or a folder in any of the three formats."""
+    if not source.exists():
+        raise UserError(f"{source} does not exist; check the path")
+    if source.suffix.lower() == ".txt":
+        return _listed(source, catalogue)
+    if source.is_file():
+        return _coco(source, catalogue)
+    if annotations := _xml_files(source):
+        return _voc(annotations, source, catalogue)
+    if (files := coco_files(source)) and not child(source, "labels"):
+        if len(files) > 1:
+            raise UserError(f"{source} holds {len(files)} JSON files; name the annotation file")
+        return _coco(files[0], catalogue)
+    return _yolo(images_under(child(source, "images") or source), source, catalogue)
+
+
+def _coco(file: Path, catalogue: Catalogue) -> list[Sample]:
+    content = read_json(file)
+    samples = coco_samples(content, file, Path(), catalogue.label)
+    for item in content.get("categories", []):
+        label = catalogue.label(str(item["name"]))
+        if isinstance(item["id"], int):
+            catalogue.ids.setdefault(label, item["id"])
+        catalogue.supercategories.setdefault(label, str(item.get("supercategory") or ""))
+    part = file.stem.removeprefix("instances_")
+    folders = [
+        folder
+        for root in (file.parent, file.parent.parent)
+        for images in (child(root, "images", "JPEGImages", "data"), root)
+        if images
+        for folder in (child(images, part), images)
+        if folder and folder.is_dir()
+    ]
+
+    def find(written: Path) -> Path:
+        """Some programs write a path of the labeller's own computer, so its end is enough."""
+        parts = PurePosixPath(str(written).replace("\\", "/")).parts
+        paths = (folder.joinpath(*parts[i:]) for i in range(len(parts)) for folder in folders)
+        if written.is_absolute() and written.is_file():
+            return written
+        return next(filter(Path.is_file, paths), folders[0] / written)
+
+    return [replace(sample, path=find(sample.path)) for sample in samples]
+
+
+def _xml_files(folder: Path) -> list[Path]:
+    return files_in(child(folder, "annotations"), ".xml") or files_in(folder, ".xml")
+
+
+def _voc(annotations: Iterable[Path], root: Path, catalogue: Catalogue) -> list[Sample]:
+    """An annotation's <path> and <filename> are often stale, so the stem finds its image."""
+    homes = (child(folder, "JPEGImages", "images") for folder in (root, root.parent))
+    images = images_under(next(homes) or root) or images_under(next(homes) or root)
+    by_stem = {path.stem.casefold(): path for path in images} | {path.stem: path for path in images}
+    samples = []
+    for file in annotations:
+        image = by_stem.get(file.stem) or by_stem.get(file.stem.casefold())
+        absent = (images[0] if images else file).with_name(f"{file.stem}.jpg")  # checks name it
+        samples.append(read_voc(file, image or absent, catalogue.label, "voc"))
+    return samples
+
+
+def _listed(file: Path, catalogue: Catalogue) -> list[Sample]:
+    """VOC's ids under ImageSets, or else the paths of YOLO's images."""
+    sets = next((p for p in file.parents if p.name.casefold() == "imagesets"), None)
+    if sets is None:
+        lines = [line.replace("\\", "/") for line in read_ids(file)]
+        paths = [file.parent / line for line in lines]
+        # CVAT's lists start with a folder, data/, that its export lacks.
+        paths = [
+            path if path.exists() else file.parent / line.removeprefix("data/")
+            for path, line in zip(paths, lines, strict=True)
+        ]
+        return _yolo(paths, file.parent, catalogue)
+    by_stem = {path.stem: path for path in _xml_files(sets.parent)}
+    ids = read_ids(file)
+    if missing := [stem for stem in ids if stem not in by_stem]:
+        raise UserError(f"{file} lists {missing[0]!r}, which has no XML file; remove that line")
+    return _voc((by_stem[stem] for stem in ids), sets.parent, catalogue)
+
+
+def _yolo(images: list[Path], source: Path, catalogue: Catalogue) -> list[Sample]:
+    labelled = next((image for image in images if label_file(image).exists()), None)
+    if labelled is None:
+        raise UserError(
+            f"{source} holds no annotated images; pass a COCO file, a folder of VOC XML, or YOLO "
+            "images with their labels"
+        )
+    names = catalogue.yolo_names
+    if not names:
+        folders = (label_file(labelled).parent, source, source.parent)
+        file = next(filter(None, (child(folder, *NAME_FILES) for folder in folders)), None)
+        if file is None:
+            raise UserError(
+                f"{source} has YOLO labels but no class names; add classes.txt, or pass a "
+                "data.yaml with names"
+            )
+        names = dict(enumerate(read_lines(file)))
+    labels = {number: catalogue.label(name) for number, name in names.items()}
+    for number, label in labels.items():
+        catalogue.ids.setdefault(label, number)
+    return [read_yolo(image, labels) for image in images]

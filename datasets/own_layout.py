@@ -1,0 +1,127 @@
+"""Where a user's dataset keeps its splits, and what its YAML file says of its classes."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from datasets.own_files import child, coco_files, files_in
+from util.errors import UserError, nearest
+
+SPELLINGS = {
+    "train": ("train", "training", "train2017"),
+    "val": ("val", "valid", "validation", "val2017"),
+    "test": ("test", "testing"),
+}
+KEYS = ("train", "val", "test", "tasks", "superclasses", "names", "path")
+
+
+@dataclass
+class Layout:
+    splits: dict[str, list[Path]]  # train, and perhaps val and test
+    tasks: list[list[str]] = field(default_factory=list)
+    superclasses: dict[str, list[str]] = field(default_factory=dict)
+    yolo_names: dict[int, str] = field(default_factory=dict)
+
+
+def find_layout(path: Path) -> Layout:
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return _described(path)
+    if path.is_file():
+        return Layout(_with_siblings(path))
+    if len(files := files_in(path, ".yaml") + files_in(path, ".yml")) == 1:
+        return _described(files[0])
+    return Layout(_splits_of(path))
+
+
+def _with_siblings(file: Path) -> dict[str, list[Path]]:
+    """train/x.json goes with valid/x.json, and x_train.json with x_val.json."""
+    splits = {"train": [file]}
+    for split in ("val", "test"):
+        for spelling in SPELLINGS[split]:
+            other: Path | None = None
+            if file.parent.name.casefold() in SPELLINGS["train"]:
+                folder = child(file.parent.parent, spelling)
+                other = folder and child(folder, file.name)
+            elif "train" in file.name.casefold():
+                other = child(file.parent, re.sub("train", spelling, file.name, flags=re.I))
+            if other:
+                splits.setdefault(split, [other])
+    return splits
+
+
+def _splits_of(folder: Path) -> dict[str, list[Path]]:
+    sets = child(folder, "ImageSets")
+    if lists := sets and (child(sets, "Main") or sets):
+        found = {name: child(lists, *(f"{s}.txt" for s in own)) for name, own in SPELLINGS.items()}
+        both = child(lists, "trainval.txt")
+        if both and (found["test"] or not found["train"]):
+            found |= {"train": both, "val": None}
+        if found["train"]:
+            return {name: [path] for name, path in found.items() if path}
+    if trained := [file for file in coco_files(folder) if "train" in file.name.casefold()]:
+        return _with_siblings(trained[0])
+    for root in filter(None, (folder, child(folder, "images"))):
+        found = {name: child(root, *spellings) for name, spellings in SPELLINGS.items()}
+        if found["train"]:
+            return {name: [path] for name, path in found.items() if path}
+    return {"train": [folder]}
+
+
+def _described(file: Path) -> Layout:
+    try:
+        # This loader keeps every value as text: a class may be called no, on or 007.
+        content = yaml.load(file.read_bytes(), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        problem = " ".join(str(error).split())[:200]
+        raise UserError(f"{file} is not valid YAML ({problem}); mend it") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{file} must hold lines such as `train: <annotations>`")
+    spelt = {spelling: name for name, own in SPELLINGS.items() for spelling in own}
+    content = {
+        spelt.get(key.casefold(), key.casefold()): value
+        for key, value in content.items()
+        if value not in ("", "null", "~", [], {})
+    }
+    for key in content.keys() - KEYS:  # other programs add keys of their own, so only typos count
+        if hint := nearest(key, set(KEYS) - content.keys()):
+            raise UserError(f"{file} has the key {key!r}{hint}; correct or remove it")
+    if "train" not in content:
+        raise UserError(f"{file} has no `train:`; add the path of the training annotations")
+
+    def texts(key: str, value: Any) -> list[str]:
+        values = [value] if isinstance(value, str) else value
+        if not isinstance(values, list) or not all(isinstance(v, str) for v in values):
+            raise UserError(f"{file}: `{key}` must hold names, or lists of them such as [a, b]")
+        return values
+
+    def locate(written: str) -> Path:
+        """Roboflow writes ../train for a folder that lies beside the file."""
+        written = written.replace("\\", "/")
+        roots = [file.parent / root for root in texts("path", content.get("path", []))]
+        paths = [root / written for root in (*roots, file.parent)]
+        paths.insert(0 if "roboflow" in content else 2, file.parent / written.removeprefix("../"))
+        if found := next(filter(Path.exists, paths), None):
+            return found
+        raise UserError(f"{file} names {written}, which does not exist; correct the path")
+
+    splits = {k: list(map(locate, texts(k, content[k]))) for k in SPELLINGS if k in content}
+    if len(splits) == len(splits["train"]) == 1 and splits["train"][0].is_dir():
+        splits = _splits_of(splits["train"][0])  # a whole dataset, to which the file adds tasks
+    tasks, groups, names = (content.get(key, []) for key in ("tasks", "superclasses", "names"))
+    if not isinstance(tasks, list) or not all(isinstance(task, list) and task for task in tasks):
+        raise UserError(f"{file}: `tasks` must hold a line such as `- [bolt, nut]` for each task")
+    if groups and not isinstance(groups, dict):
+        raise UserError(f"{file}: `superclasses` must hold lines such as `fastener: [bolt, nut]`")
+    if not isinstance(names, dict):
+        names = {str(number): name for number, name in enumerate(texts("names", names))}
+    if not all(map(str.isdecimal, names)):
+        raise UserError(f"{file}: `names` must be a list, or hold lines such as `0: bolt`")
+    return Layout(
+        splits,
+        [texts("tasks", task) for task in tasks],
+        {group: texts("superclasses", members) for group, members in dict(groups).items()},
+        dict(zip(map(int, names), texts("names", list(names.values())), strict=True)),
+    )

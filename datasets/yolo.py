@@ -1,0 +1,55 @@
+"""YOLO's text labels: a line for each object, with its class number and fractions of the image."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from util.errors import UserError
+from util.files import read_lines
+from util.images import upright_size
+from util.structures import Array, Sample
+
+
+def label_file(image: Path) -> Path:
+    """Under `labels` in place of the last `images` in its path, or else beside it."""
+    for folder in image.parents:
+        if folder.name.casefold() == "images":
+            for name in ("labels", "Labels"):
+                if (path := folder.with_name(name) / image.relative_to(folder)).parent.is_dir():
+                    return path.with_suffix(".txt")
+            break
+    return image.with_suffix(".txt")
+
+
+def _corners(values: Array) -> Array:
+    """Of a box (centre and size, and perhaps a score) or of a polygon."""
+    if not np.isfinite(values).all() or len(values) < 4 or (len(values) > 5 and len(values) % 2):
+        raise ValueError
+    if len(values) <= 5:
+        half = np.abs(values[2:4]) / 2
+        return np.concatenate([values[:2] - half, values[:2] + half])
+    return np.concatenate([values.reshape(-1, 2).min(0), values.reshape(-1, 2).max(0)])
+
+
+def read_yolo(image: Path, labels: Mapping[int, int]) -> Sample:
+    """`labels` gives each class number's index. An image without a label file is background."""
+    file, size = label_file(image), upright_size(image)
+    boxes, classes = [], []
+    for line in read_lines(file) if file.exists() else []:
+        try:
+            number, *values = map(float, line.split())
+            boxes.append(_corners(np.array(values)))
+        except ValueError:
+            raise UserError(
+                f"{file} has the line {line[:60]!r}; each must be a class number, then x, y, width "
+                "and height, with spaces between and a point for decimals"
+            ) from None
+        if not number.is_integer() or int(number) not in labels:
+            raise UserError(f"{file} has the class number {number:g}, which has no name; add it")
+        if max(values[:4]) > 2:
+            raise UserError(f"{file} has boxes in pixels; write them as fractions of the image")
+        classes.append(labels[int(number)])
+    corners = np.array(boxes).reshape(-1, 4) * (size * 2)
+    difficult = np.zeros(len(classes), bool)
+    return Sample(image.stem, image, size, corners, np.array(classes, np.int64), difficult, "yolo")

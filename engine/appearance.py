@@ -1,0 +1,32 @@
+"""What objects look like to a backbone, for telling which of them belong together."""
+
+import numpy as np
+import torch
+from PIL import Image
+
+from engine.devices import Hardware
+from models.backbone import RGB_STATISTICS, Backbone, TinyNet
+from util.structures import Array
+
+SIDE, TINY_SIDE = 112, 32  # of a crop: about the size at which each backbone has seen objects
+AT_ONCE = 32
+
+
+def describe_boxes(
+    backbone: Backbone, image: Image.Image, boxes: Array, hardware: Hardware
+) -> Array:
+    """(N, D) at unit length, from each box's own crop."""
+    side = TINY_SIDE if isinstance(backbone, TinyNet) else SIDE
+    low = boxes[:, :2].clip(0, np.subtract(image.size, 1))
+    windows = np.hstack([low, boxes[:, 2:].clip(low + 1, image.size)]).tolist()
+    mean, deviation = torch.tensor(RGB_STATISTICS, device=hardware.device)
+    parts = [np.zeros((0, backbone.general_layout[0]), np.float32)]
+    for start in range(0, len(windows), AT_ONCE):
+        crops = [
+            image.resize((side, side), Image.Resampling.BICUBIC, tuple(window))
+            for window in windows[start : start + AT_ONCE]
+        ]
+        pixels = (torch.from_numpy(np.stack(crops)).to(hardware.device) - mean) / deviation
+        with torch.no_grad(), hardware.autocast():
+            parts.append(backbone.describe(pixels.permute(0, 3, 1, 2)).cpu().numpy())
+    return np.concatenate(parts)

@@ -1,0 +1,119 @@
+"""Grouping the unknown objects of many images by their looks, for a person to name."""
+
+import base64
+import heapq
+import io
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from util.boxes import corner_and_size
+from util.files import write_json, write_text
+from util.structures import Array
+
+MOST_OBJECTS = 3000  # the best-scoring ones; it bounds the memory and the page
+THUMBNAIL = 112
+PAGE, GROUPS = "discover.html", "discovered.json"
+
+
+@dataclass(order=True)
+class Candidate:
+    score: float
+    number: int
+    path: Path = field(compare=False)
+    size: tuple[int, int] = field(compare=False)
+    box: Array = field(compare=False)
+    look: Array = field(compare=False)
+    thumbnail: str = field(compare=False)  # a JPEG, in base 64
+
+
+def group_by_looks(looks: Array, scores: Array) -> tuple[list[Array], Array]:
+    """Each group's rows, the best group and its most typical rows first; and the rows of none."""
+    from sklearn.cluster import HDBSCAN  # slow to import
+
+    smallest = int(np.clip(len(looks) // 100, 3, 8))
+    labels = np.full(len(looks), -1)
+    if len(looks) > smallest:
+        clustering = HDBSCAN(smallest, min(smallest, 4), allow_single_cluster=False, copy=True)
+        labels = clustering.fit_predict(looks)
+    ranked = []
+    for label in range(labels.max(initial=-1) + 1):
+        rows = np.flatnonzero(labels == label)
+        likeness = looks[rows] @ looks[rows].mean(0)
+        worth = scores[rows].mean() * likeness.mean() * np.log(len(rows))
+        ranked.append((worth, rows[np.argsort(-likeness, kind="stable")]))
+    ranked.sort(key=lambda group: -group[0])
+    return [rows for _, rows in ranked], np.flatnonzero(labels < 0)
+
+
+def _thumbnail(image: Image.Image, box: Array) -> str:
+    low = np.floor(box[:2])
+    crop = image.crop((*low.tolist(), *np.maximum(np.ceil(box[2:]), low + 1).tolist()))
+    scale = THUMBNAIL / max(crop.size)
+    crop = crop.resize((max(1, round(crop.width * scale)), max(1, round(crop.height * scale))))
+    crop.save(buffer := io.BytesIO(), "JPEG", quality=80)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+class Discovery:
+    def __init__(self) -> None:
+        self.best: list[Candidate] = []  # a heap, with the worst first
+        self.seen = 0
+
+    def wants(self, scores: Array) -> Array:
+        return scores > (self.best[0].score if len(self.best) == MOST_OBJECTS else 0)
+
+    def add(
+        self, path: Path, image: Image.Image, boxes: Array, scores: Array, looks: Array
+    ) -> None:
+        for box, score, look in zip(boxes, scores.tolist(), looks, strict=True):
+            self.seen += 1
+            found = Candidate(score, self.seen, path, image.size, box, look, _thumbnail(image, box))
+            (heapq.heappushpop if len(self.best) == MOST_OBJECTS else heapq.heappush)(
+                self.best, found
+            )
+
+    def write(self, folder: Path, known: tuple[str, ...]) -> int:
+        """Writes the page and the COCO file, and returns the number of groups."""
+        objects = sorted(self.best, reverse=True)
+        looks, scores = (
+            np.array([getattr(o, name) for o in objects]) for name in ("look", "score")
+        )
+        groups, others = group_by_looks(looks, scores)
+        names = [f"group {number + 1}" for number in range(len(groups))] + ["ungrouped"]
+        members = [[objects[row] for row in rows] for rows in (*groups, others)]
+        coco = _as_coco(dict(zip(names, members, strict=True)))
+        write_json(folder / GROUPS, coco)
+        thumbnails = [item.thumbnail for group in members for item in group]
+        # With no "<" left in it, no name can end the script element that holds the data.
+        data = json.dumps(coco | {"thumbnails": thumbnails, "known": known}).replace("<", "\\u003c")
+        page = Path(__file__).with_suffix(".html").read_text("utf-8")
+        write_text(folder / PAGE, page.replace("__DATA__", data))
+        return len(groups)
+
+
+def _as_coco(groups: dict[str, list[Candidate]]) -> dict[str, Any]:
+    images: dict[Path, dict[str, Any]] = {}
+    annotations: list[dict[str, Any]] = []
+    for category, members in enumerate(groups.values(), 1):
+        for item in members:
+            image = {"id": len(images) + 1, "file_name": str(item.path.absolute())}
+            image = images.setdefault(
+                item.path, image | {"width": item.size[0], "height": item.size[1]}
+            )
+            box = corner_and_size(item.box[None].astype(float))[0].round(1).tolist()
+            annotations.append(
+                {"id": len(annotations) + 1, "image_id": image["id"], "category_id": category}
+                | {"bbox": box, "area": round(box[2] * box[3], 1), "iscrowd": 0}
+                | {"score": round(item.score, 4)}
+            )
+    return {
+        "info": {"description": "Model-labelled unknown objects, grouped by their looks"},
+        "images": list(images.values()),
+        "annotations": annotations,
+        "categories": [{"id": number, "name": name} for number, name in enumerate(groups, 1)],
+    }

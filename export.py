@@ -1,0 +1,45 @@
+"""Export a detector of either kind to ONNX, with its scoring and its class names.
+
+The model takes `image` (H x W x 3 uint8 RGB, of any size) and gives `boxes`, `scores` and
+`labels`. Its metadata holds the names, the size that it was trained at, and the fitted scores.
+
+example:
+  python export.py --checkpoint runs/scenes/o1o/task1 --output model.onnx
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import get_args
+
+from engine.config import DetectorOptions
+from models.config import Scoring
+from models.ood_config import OodScore
+from util.config import Parser
+from util.errors import UserError, one_line_errors
+
+
+def get_parser() -> Parser:
+    parser = Parser(__doc__)
+    add = parser.add_argument
+    add("--checkpoint", type=Path, required=True, metavar="PATH", help="as for predict.py")
+    add("--output", type=Path, default="model.onnx", metavar="FILE", help="default: model.onnx")
+    add("--scoring", choices=get_args(Scoring) + get_args(OodScore), help="as for predict.py")
+    return parser
+
+
+@one_line_errors()
+def main(argv: Sequence[str] | None = None) -> None:
+    args = get_parser().parse_args(argv)
+    if args.output.suffix.lower() != ".onnx":
+        raise UserError(f"--output {args.output} must end in .onnx")
+
+    from engine.detector import Detector  # torch is slow to import
+    from engine.onnx_export import write_onnx
+
+    detector = Detector(args.checkpoint, DetectorOptions(scoring=args.scoring, device="cpu"))
+    write_onnx(detector, args.output)
+    print(f"{args.output}: {len(detector.names)} classes and unknown, {detector.scoring} scoring")
+
+
+if __name__ == "__main__":
+    main()
