@@ -26,7 +26,7 @@ def describe_boxes(
             image.resize((side, side), Image.Resampling.BICUBIC, tuple(window))
             for window in windows[start : start + AT_ONCE]
         ]
-        pixels = (torch.from_numpy(np.stack(crops)).to(hardware.device) - mean) / deviation
+        pixels = (torch.from_numpy(np.array(crops)).to(hardware.device) - mean) / deviation
         with torch.no_grad(), hardware.autocast():
             parts.append(backbone.describe(pixels.permute(0, 3, 1, 2)).cpu().numpy())
     return np.concatenate(parts)

@@ -9,6 +9,7 @@ from datasets.folder import (
     benchmark_name,
     checked_benchmark,
     default_benchmark,
+    is_own,
     require_data_folder,
 )
 from datasets.open_world import BUILT_IN
@@ -53,6 +54,9 @@ class Command:
         flags = {name: typed[name] for name in to_flat_dict(Config()) if name in typed}
         if "benchmark" in flags:
             flags["benchmark"] = checked_benchmark(flags["benchmark"], BUILT_IN)
+        planned = not (self.checkpoint or self.eval or is_own(flags.get("benchmark")))
+        if planned and (self.task or 1) > 4:
+            raise UserError(f"task is {self.task}, but must be from 1 to 4; --teach adds more")
         make_config(self.with_benchmark(flags), self.task or 1)
         if "pseudo_labels" in flags and flags.get("cue", "none") != "none":
             raise UserError("--pseudo-labels takes the place of --cue; pass one of them")

@@ -77,7 +77,8 @@ def completed(sample: Sample, found: Detections, classes: ClassSplit) -> Sample:
     """With the detections that lie on none of its true boxes. A pseudo-label gives way to them."""
 
     def apart(first: Sample, second: Sample) -> Sample:
-        return first.select((iou(first.boxes[:, None], second.boxes) <= SAME_OBJECT_IOU).all(1))
+        overlaps = iou(first.boxes[:, None], second.boxes).max(1, initial=0)
+        return first.select(overlaps <= SAME_OBJECT_IOU)
 
     detected = sample.with_objects(found.boxes.clip(0, sample.size * 2), found.labels)
     (detected,) = relabelled([detected], found.classes, classes)

@@ -139,8 +139,8 @@ class CycleVAE(nn.Module):
     def outlier_map(self, features: Tensor) -> Tensor:
         """O, with the map's own statistics."""
         mean, deviation = _statistics(cells := _cells(features))
-        outlier: Tensor = self.generate((cells - mean) / deviation, MAKE_OOD) * deviation + mean
-        return outlier.unflatten(1, features.shape[2:]).permute(0, 3, 1, 2)
+        outlier = self.generate((cells - mean) / deviation, MAKE_OOD) * deviation + mean
+        return torch.unflatten(outlier, 1, features.shape[2:]).permute(0, 3, 1, 2)
 
 
 class SRVAE(FasterRCNN):
