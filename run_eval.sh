@@ -1,5 +1,8 @@
 #!/usr/bin/env bash
-# Evaluate every trained task under --output, and print the paper's table.
-# Takes the flags of main_open_world.py; --checkpoint may be a folder of official O1O files.
+# Evaluate every trained task and OOD run under --output, and print the papers' tables.
+# Takes the flags of either program; --checkpoint may be a folder of official O1O files.
 source "$(dirname "$0")/scripts/common.sh"
-open_world --eval "$@"
+programs=$(PYTHONPATH=$root "$PYTHON" -P -m scripts.programs_to_evaluate "$@")
+for program in $programs; do
+    launch "$program" --eval "$@"
+done

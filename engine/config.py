@@ -25,7 +25,9 @@ class Schedule:
     lr_drops: Annotated[tuple[float, ...], "epochs after which the rates fall tenfold"] = (17,)
     cosine: Annotated[bool, "let the rates fall to 0 along a cosine"] = False
     warmup: Annotated[int, "steps over which the rates rise"] = 0
-    optimizer: Annotated[Literal["adamw", "sgd"], "sgd has momentum 0.9"] = "adamw"
+    optimizer: Annotated[
+        Literal["adamw", "sgd", "muon"], "sgd has momentum 0.9; muon needs fewer steps"
+    ] = "adamw"
     weight_decay: Annotated[float, "on every trained parameter"] = 1e-4
     clip: Annotated[float, "largest gradient norm; 0 does not clip"] = 0.1
     steps: Annotated[int | None, "takes the place of --epochs; --lr-drops then counts steps"] = None

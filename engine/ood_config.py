@@ -55,7 +55,9 @@ def tiny(benchmark: str) -> OodConfig:
             foreground_share=0.6,
             box_weight=0.25,
         ),
-        train=Schedule(14, 8, 2.5e-3, None, (), cosine=True, warmup=50, weight_decay=0.05, clip=1),
+        train=Schedule(
+            9, 8, 6e-3, None, (), cosine=True, warmup=50, optimizer="muon", weight_decay=0.1, clip=1
+        ),
         images=ImageConfig(96 if drawn else 160, 266, (), crop=False, zoom=0.15, recolour=drawn),
         baselines=BaselineConfig(queue=300, gan_width=8, safe_images=2000),
     )

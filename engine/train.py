@@ -21,6 +21,7 @@ from datasets.transforms import ImageConfig
 from engine.config import RunConfig, Schedule
 from engine.curves import Curves
 from engine.devices import Hardware
+from engine.muon import Muon
 from engine.storage import load, save
 from util.batch import Batch
 from util.distributed import agreed, barrier, gather, my_rank, total, world_size
@@ -64,9 +65,9 @@ class Optimisation:
         groups = [group | {"peak": rates[group["rate"]]} for group in model.parameter_groups()]
         options: Any = {"lr": schedule.lr, "weight_decay": schedule.weight_decay, "fused": True}
         self.optimizer = (
-            torch.optim.AdamW(groups, **options)
-            if schedule.optimizer == "adamw"
-            else torch.optim.SGD(groups, momentum=0.9, **options | {"fused": False})
+            torch.optim.SGD(groups, momentum=0.9, **options | {"fused": False})
+            if schedule.optimizer == "sgd"
+            else (Muon if schedule.optimizer == "muon" else torch.optim.AdamW)(groups, **options)
         )
         names = {parameter: name for name, parameter in model.named_parameters()}
         self.names = [names[parameter] for group in groups for parameter in group["params"]]

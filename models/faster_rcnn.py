@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torchvision.ops import FeaturePyramidNetwork, batched_nms
+from torchvision.ops import FeaturePyramidNetwork
 
 from models.backbone import Normalize, build_backbone, pad_to_multiple
 from models.layers import Linear, in_float32
 from models.ood_config import OodScore, RcnnConfig
-from models.regions import decode, encode, has_area, iou, pool_regions, sample
+from models.regions import best_of_each_group, decode, encode, has_area, iou, pool_regions, sample
 from models.rpn import RPN
 from util.batch import Batch
 
@@ -200,8 +200,8 @@ class FasterRCNN(nn.Module):
         for image in range(len(proposals)):
             own = (candidates & (rois[:, :1] == image)).nonzero()
             rows, labels = own.unbind(1)
-            kept = batched_nms(boxes[rows, labels], scores[rows, labels], labels, NMS_IOU)
-            pairs.append(own[kept[:TOP_DETECTIONS]])
+            rest = scores[rows, labels], labels, NMS_IOU, TOP_DETECTIONS
+            pairs.append(own[best_of_each_group(boxes[rows, labels], *rest)])
         rows, labels = torch.cat(pairs).unbind(1)
         return Found(
             torch.cat([rois[rows, :1], boxes[rows, labels]], 1),

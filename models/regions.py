@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torchvision.ops import roi_align
+from torchvision.ops import batched_nms, nms, roi_align
 
 DELTA_SCALE = (0.1, 0.1, 0.2, 0.2)
 
@@ -55,6 +55,20 @@ def sample(positive: Tensor, negative: Tensor, size: int, most: int) -> tuple[Te
     return positive, draw(negative & ~positive, size - positive.sum(1, keepdim=True), size)
 
 
+def best_of_each_group(
+    boxes: Tensor, scores: Tensor, groups: Tensor, max_iou: float, most: int
+) -> Tensor:
+    """The rows that NMS within each group keeps, best first."""
+    if torch.onnx.is_in_onnx_export():  # batched_nms branches on the number of boxes
+        extent = torch.cat([boxes.flatten(), boxes.new_zeros(1)]).max() + 1
+        kept: Tensor = nms(boxes + extent * groups[:, None], scores, max_iou)
+        kept = kept[torch.ones_like(kept).cumsum(0) <= most]
+        torch._check(kept.shape[0] <= most)
+        return kept
+    kept = batched_nms(boxes, scores, groups, max_iou)
+    return kept[:most]
+
+
 def with_coarser_levels(maps: Sequence[Tensor], levels: int) -> list[Tensor]:
     """The pyramid's levels beyond the backbone's (P6) take every second cell of the one before."""
     maps = list(maps)
@@ -77,8 +91,8 @@ def pool_regions(maps: Sequence[Tensor], rois: Tensor, finest_stride: int, size:
         return pooled
     side = (rois[:, 3:] - rois[:, 1:3]).clamp(min=1e-3).prod(1).sqrt()
     levels = (side / (14 * finest_stride)).log2().floor().clamp(0, len(maps) - 1)
-    pooled = rois.new_zeros(len(rois), maps[0].shape[1], size, size)
+    pooled = rois.new_zeros(rois.shape[0], maps[0].shape[1], size, size)
     for level, features in enumerate(maps):
-        here, scale = levels == level, 1 / (finest_stride << level)
+        here, scale = (levels == level).nonzero()[:, 0], 1 / (finest_stride << level)
         pooled[here] = roi_align(features.float(), rois[here], size, scale, 0, True)
     return pooled

@@ -9,10 +9,18 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.ops import batched_nms
 
 from models.ood_config import RcnnConfig
-from models.regions import cell_corners, decode, encode, has_area, iou, sample, with_coarser_levels
+from models.regions import (
+    best_of_each_group,
+    cell_corners,
+    decode,
+    encode,
+    has_area,
+    iou,
+    sample,
+    with_coarser_levels,
+)
 
 RATIOS = (0.5, 1.0, 2.0)  # height over width
 UNSCALED = (1.0, 1.0, 1.0, 1.0)
@@ -56,7 +64,7 @@ class RPN(nn.Module):
         most = self.config.per_level if self.training else -(-self.config.per_level // 2)
         best = []
         for index, level in enumerate(levels):
-            logits, top = level.logits.topk(min(most, level.logits.shape[1]))
+            logits, top = level.logits.topk(torch.sym_min(most, level.logits.shape[1]))
             boxes = decode(
                 level.anchors[top], level.deltas.take_along_dim(top[..., None], 1), UNSCALED
             )
@@ -67,8 +75,8 @@ class RPN(nn.Module):
         for own, own_logits, group, real in zip(
             boxes, logits, groups, has_area(boxes), strict=True
         ):
-            kept = batched_nms(own[real], own_logits[real], group[real], NMS_IOU)
-            proposals.append(own[real][kept[: self.config.proposals]])
+            rest = own_logits[real], group[real], NMS_IOU, self.config.proposals
+            proposals.append(own[real][best_of_each_group(own[real], *rest)])
         return proposals
 
     def losses(self, levels: Sequence[Level], boxes: Tensor) -> dict[str, Tensor]:

@@ -5,6 +5,6 @@ source "$(dirname "$0")/common.sh"
 experiment '' mowod "$@"
 [[ -z $output ]] || flags+=(--output "$output")
 for task in 1 2 3 4; do
-    open_world --task "$task" "${flags[@]}"
+    launch open_world --task "$task" "${flags[@]}"
 done
-open_world --eval "${flags[@]}"
+launch open_world --eval "${flags[@]}"

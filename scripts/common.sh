@@ -20,8 +20,8 @@ install() {
     fi
 }
 
-# torchrun main_open_world.py, with these flags.
-open_world() {
+# torchrun main_<the first argument>.py, with the rest as its flags.
+launch() {
     if [[ -z ${NPROC:-} ]]; then
         NPROC=1
         if command -v nvidia-smi > /dev/null; then
@@ -30,12 +30,12 @@ open_world() {
     fi
     # shellcheck disable=SC2086
     "$PYTHON" -m torch.distributed.run ${LAUNCH:---standalone} --nproc-per-node "$NPROC" \
-        "$root/main_open_world.py" "$@"
+        "$root/main_$1.py" "${@:2}"
 }
 
 # Sets `flags`, `benchmark` and `output`. Arguments: an ablation's name (or nothing), the default
 # benchmark, and the user's flags.
-experiment() {
+ood_experiment() {
     local name=$1
     benchmark=$2 output='' flags=()
     shift 2
@@ -45,7 +45,7 @@ experiment() {
             --benchmark=*) benchmark=${1#*=} ;;
             --output=*) output=${1#*=} ;;
             --task | --task=* | --checkpoint | --checkpoint=*)
-                echo "error: this script chooses ${1%%=*} itself; use main_open_world.py" >&2
+                echo "error: this script chooses ${1%%=*} itself; drop it" >&2
                 exit 1
                 ;;
             --seed=*) SEEDS=${1#*=} && flags+=("$1") ;;
@@ -54,10 +54,21 @@ experiment() {
         esac
         shift
     done
-    output=${output:-${name:+runs/$benchmark/$name}}
-    # The paper's maps. A --geometry among the user's flags comes later, and so wins.
-    [[ $benchmark == scenes ]] || flags=(--geometry omnidata ${flags[@]+"${flags[@]}"})
+    output=${output:-${name:+runs/$(basename "$benchmark")/$name}}
     flags=(--benchmark "$benchmark" ${flags[@]+"${flags[@]}"})
+}
+
+# The same with O1O's maps. A --geometry among the user's flags comes later, and so wins.
+experiment() {
+    ood_experiment "$@"
+    [[ $benchmark != [ms]owod ]] || flags=(--geometry omnidata "${flags[@]}")
+}
+
+# One row of an OOD table, for each of SEEDS. Arguments: the row's name, and its flags.
+ood_row() {
+    for seed in ${SEEDS:-42}; do
+        launch ood --seed "$seed" "${flags[@]}" "${@:2}" --output "$output/$1/seed$seed"
+    done
 }
 
 # One row of an ablation: task 1 for each of SEEDS. Arguments: the row's name, and its flags.
@@ -65,7 +76,7 @@ rows=()
 row() {
     rows+=("$1")
     for seed in ${SEEDS:-42}; do
-        open_world --task 1 --seed "$seed" --scoring paper "${flags[@]}" "${@:2}" \
+        launch open_world --task 1 --seed "$seed" --scoring paper "${flags[@]}" "${@:2}" \
             --output "$output/$1/seed$seed"
     done
 }

@@ -4,5 +4,5 @@ source "$(dirname "$0")/common.sh"
 cd "$root"
 install requirements.txt
 export PYTHON NPROC=1
-open_world --task 1 "$@" --benchmark scenes
+launch open_world --task 1 "$@" --benchmark scenes
 bash run_eval.sh "$@" --benchmark scenes

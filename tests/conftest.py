@@ -12,6 +12,7 @@ import torch
 from hypothesis import settings
 from PIL import Image
 
+import main_ood
 import main_open_world
 from datasets.coco_classes import coco_classes
 from util.files import cache_folder
@@ -21,6 +22,13 @@ SHARED = ROOT.parent / "shared"
 # A few steps on a few images, through every stage.
 QUICK = ["--max-images", "12", "--max-steps", "3", "--batch-size", "4", "--pseudo-score", "0.1"]
 SMALL = [*QUICK, "--preset", "tiny", "--short-side", "64"]
+TWO_PROCESSES = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--nproc-per-node=2",
+]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -65,6 +73,10 @@ def open_world(*flags):
     main_open_world.main([str(flag) for flag in flags])
 
 
+def ood(*flags):
+    main_ood.main([str(flag) for flag in flags])
+
+
 def command(*words, **options):
     """Run a program of the repository in its own process."""
     environment = os.environ | {"PYTHON": sys.executable} | options.pop("env", {})
@@ -88,6 +100,10 @@ def read(path):
     return json.loads(Path(path).read_text())
 
 
+def stamps(folder):
+    return {p: p.stat().st_mtime_ns for p in folder.rglob("*") if p.is_file() and p.name != ".lock"}
+
+
 def weights_of(folder):
     return torch.load(folder / "checkpoint.pt", weights_only=True)["model"]
 
@@ -103,6 +119,17 @@ def trained(tmp_path_factory, private_cache):
     output = tmp_path_factory.mktemp("trained")
     for task in (1, 2):
         open_world("--benchmark", "scenes", "--task", task, "--output", output, *QUICK)
+    return output
+
+
+@pytest.fixture(scope="session")
+def ood_runs(tmp_path_factory, private_cache):
+    """SR-VAE on scenes, long enough to find some objects, and a plain detector from its weights."""
+    output = tmp_path_factory.mktemp("ood")
+    flags = ["--benchmark=scenes", "--max-images=24", "--held-out=0", "--warmup=5"]
+    ood(*flags, "--steps=120", "--output", output / "sr_vae")
+    start = ["--checkpoint", output / "sr_vae", "--method=plain"]
+    ood(*flags, *start, "--steps=2", "--output", output / "plain")
     return output
 
 

@@ -31,32 +31,23 @@ from tests.conftest import (
     QUICK,
     ROOT,
     SMALL,
+    TWO_PROCESSES,
     command,
     error_of,
     open_world,
     read,
     same_weights,
+    stamps,
     voc_xml,
     weights_of,
     write_noise,
 )
 
 SCENES = ["--benchmark", "scenes", *QUICK]
-TWO_PROCESSES = [
-    sys.executable,
-    "-m",
-    "torch.distributed.run",
-    "--standalone",
-    "--nproc-per-node=2",
-]
 
 
 def refusal(capsys, *flags):
     return error_of(capsys, main_open_world.main, *flags)
-
-
-def stamps(folder):
-    return {p: p.stat().st_mtime_ns for p in folder.rglob("*") if p.is_file() and p.name != ".lock"}
 
 
 def test_a_run_leaves_its_results(trained, capsys):

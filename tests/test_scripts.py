@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
+import main_ood
 import main_open_world
+from engine.ood_config import make_ood_config
 from engine.presets import make_config
 from evaluation.tables import spread_table
 from tests.conftest import QUICK, command, read
@@ -28,7 +30,8 @@ def launches(tmp_path):
         done = command("bash", f"scripts/{script}.sh", *flags, env=environment)
         lines = [json.loads(line) for line in done.stdout.splitlines()]
         typed = [line[6:] for line in lines if line[1] == "torch.distributed.run"]
-        return done.returncode, [vars(main_open_world.get_parser().parse_args(t)) for t in typed]
+        main = main_ood if "main_ood.py" in done.stdout else main_open_world
+        return done.returncode, [vars(main.get_parser().parse_args(flags)) for flags in typed]
 
     return run
 
@@ -46,6 +49,14 @@ def test_an_ablation_trains_each_row_and_seed_apart(launches, script, rows):
     assert {(run["data"], run["geometry"], run["output"][:2]) for run in runs} == {
         ("my data", "omnidata", "o/")
     }
+
+
+@pytest.mark.parametrize(("script", "rows"), [("ood_table", 6), ("ablate_sr_vae", 5)])
+def test_an_ood_table_trains_each_row_and_seed_apart(launches, script, rows):
+    status, (*runs, last) = launches(script, "--benchmark=bdd", SEEDS="1 2")
+    assert status == 0 and last["eval"]
+    assert len(set(map(make_ood_config, runs))) == len({r["output"] for r in runs}) == 2 * rows
+    assert all(run["output"].startswith(last["output"] + "/") for run in runs)
 
 
 def test_all_tasks_run_in_order_and_stop_at_an_error(launches):

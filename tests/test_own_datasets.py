@@ -1,0 +1,282 @@
+"""Users' datasets, as labelling programs write them and as people edit them."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import main_open_world
+import oddspot
+import score
+from datasets.folder import benchmark_name
+from datasets.own import OwnDataset
+from engine.checkpoint import load_checkpoint
+from engine.build import build_model
+from engine.presets import make_config
+from util.structures import ClassSplit
+from tests.conftest import (
+    error_of,
+    ood,
+    open_world,
+    read,
+    same_weights,
+    shared,
+    voc_xml,
+    write_noise,
+)
+from util.errors import UserError
+from util.images import read_image
+
+TINY = ["--preset=tiny", "--short-side=48", "--max-steps=2", "--cue=none"]
+BOXES = {  # corners, in 64 x 48 images
+    "000005": [("Dog", (4, 6, 36, 30)), ("cat", (32, 12, 60, 42))],
+    "2008_000008": [("dog ", (8, 0, 24, 48))],
+    "cam0_0001": [("cat", (0, 0, 16, 12)), ("Dog", (16, 12, 48, 36))],
+    "1234": [],
+}
+
+
+def write_coco(path, boxes=BOXES, categories=None, images="."):
+    categories = categories or {"dog": 1, "cat": 2}
+    for stem in boxes:
+        write_noise(path.parent / images / f"{stem}.jpg", np.random.default_rng(0))
+    content = {
+        "images": [{"id": s, "file_name": f"{s}.jpg", "width": 64, "height": 48} for s in boxes],
+        "categories": [{"id": number, "name": name} for name, number in categories.items()],
+        "annotations": [
+            {"image_id": stem, "category_id": categories[name.strip().lower()]}
+            | {"bbox": [x0, y0, x1 - x0, y1 - y0]}
+            for stem, objects in boxes.items()
+            for name, (x0, y0, x1, y1) in objects
+        ],
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content))
+    return path
+
+
+def write_voc(root, boxes=BOXES):
+    (root / "Annotations").mkdir(parents=True)
+    for stem, objects in boxes.items():
+        write_noise(root / f"JPEGImages/{stem}.JPG", np.random.default_rng(0))
+        shifted = [(name, np.add(box, (1, 1, 0, 0))) for name, box in objects]
+        (root / f"Annotations/{stem}.xml").write_text(voc_xml(shifted))
+    return root
+
+
+def write_yolo(root, images="images", labels="labels"):
+    (root / labels).mkdir(parents=True)
+    for stem, objects in BOXES.items():
+        write_noise(root / f"{images}/{stem}.png", np.random.default_rng(0))
+        lines = [
+            f"{int(name == 'cat')} {(x0 + x1) / 128} {(y0 + y1) / 96} "
+            f"{(x1 - x0) / 64} {(y1 - y0) / 48}"
+            for name, (x0, y0, x1, y1) in objects
+        ]
+        if lines:
+            (root / f"{labels}/{stem}.txt").write_text("\r\n\r\n".join(lines), "utf-8-sig")
+    (root / "classes.txt").write_text("dog\ncat\n")
+    return root
+
+
+def objects_of(path, split="train"):
+    dataset = OwnDataset(path, needs_test=False)
+    return {
+        sample.id: [
+            (dataset.classes.name(label).lower(), tuple(box.round(6)))
+            for label, box in zip(sample.labels, sample.boxes, strict=True)
+        ]
+        for sample in dataset.splits[split]
+    }
+
+
+def described(path, text):
+    path.write_text(text, "utf-8")
+    return path
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda root: write_coco(root / "a.json"),
+        lambda root: write_coco(
+            root / "annotations/instances_x.json", images="../images/x"
+        ).parents[1],
+        write_voc,
+        lambda root: write_voc(root) / "Annotations",
+        write_yolo,
+        lambda root: write_yolo(root) / "images",
+        lambda root: write_yolo(root, "all", "all"),
+        lambda root: described(
+            write_yolo(root, "images/train", "labels/train") / "data.yaml",
+            "path: /elsewhere\ntrain: images\\train\nval: images/train\nnames:\n  0: dog\n  1: cat",
+        ),
+    ],
+)
+def test_every_format_gives_the_same_objects(tmp_path, make):
+    expected = {s: [(name.strip().lower(), box) for name, box in own] for s, own in BOXES.items()}
+    assert objects_of(make(tmp_path / "set")) == expected
+
+
+@pytest.mark.parametrize(
+    ("path", "splits", "some_class"),
+    [
+        ("labelimg_voc", {"train", "test"}, "raccoon"),
+        ("roboflow_coco/train/_annotations.coco.json", {"train", "val", "test"}, "white-pawn"),
+        ("cvat_coco/annotations/instances_default.json", {"train", "test"}, "person"),
+        ("labelstudio_coco/result.json", {"train", "test"}, None),
+        ("ultralytics_yolo/data.yaml", {"train", "val", "test"}, "Box"),
+    ],
+)
+def test_real_exports_train_unedited(tmp_path, path, splits, some_class):
+    dataset = OwnDataset(path := shared(f"data/exports/{path}"))
+    assert set(dataset.splits) == splits and "pieces" not in dataset.classes.names
+    assert some_class in (*dataset.classes.names, None)
+    whole = next(p for p in (path, *path.parents) if p.parent.name == "exports")
+    assert OwnDataset(whole).classes == dataset.classes and benchmark_name(str(path)) == whole.name
+    open_world("--benchmark", path, *TINY, "--output", tmp_path)
+    assert read(tmp_path / "task1/metrics.json")["images"] == len(dataset.splits["test"])
+
+
+def test_splits_are_honoured_and_never_overlap(tmp_path):
+    root = write_voc(tmp_path / "voc")
+    assert [len(own) for own in OwnDataset(root).splits.values()] == [3, 1]
+    (root / "ImageSets/Main").mkdir(parents=True)
+    (root / "ImageSets/Main/train.txt").write_bytes(b"\xef\xbb\xbf000005\r\n\r\n1234\r\n000005\r\n")
+    (root / "ImageSets/Main/val.txt").write_text("cam0_0001\n000005")
+    assert (list(objects_of(root)), list(objects_of(root, "test"))) == (
+        ["000005", "1234"],
+        ["cam0_0001"],
+    )
+    for split in ("train", "valid"):
+        write_coco(tmp_path / split / "a.json")
+    assert "train/1234" in objects_of(tmp_path / "train/a.json")
+    assert "valid/1234" in objects_of(tmp_path, "test")
+
+
+def test_faulty_boxes_are_mended_or_dropped_and_counted(tmp_path):
+    boxes = [(5, 5, 5, 20), (70, 50, 90, 60), (30, 40, 10, 20), (-8, 10, 20, 99)]
+    path = write_coco(tmp_path / "a.json", {"a": [("dog", box) for box in boxes]})
+    assert objects_of(path) == {"a": [("dog", (10, 20, 30, 40)), ("dog", (0, 10, 20, 48))]}
+    summary = OwnDataset(path, needs_test=False).summary()
+    assert "dropped 2 boxes" in summary and "a.jpg" in summary
+
+
+def test_a_phone_photo_is_read_the_way_that_its_boxes_were_drawn(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 255, (48, 64, 3), np.uint8)
+    for orientation, size, turns in ((6, (64, 48), 0), (6, (48, 64), -1), (3, (64, 48), 2)):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        Image.fromarray(pixels).save(tmp_path / "a.png", exif=exif)
+        (tmp_path / "a.xml").write_text(voc_xml([("dog", (1, 1, 12.5, 20))], size))
+        (sample,) = OwnDataset(tmp_path, needs_test=False).splits["train"]
+        assert np.array_equal(read_image(sample.path, sample.size), np.rot90(pixels, turns))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("train: a.json\ntasks:\n  - [dgo]", "'dgo', which has no box (did you mean 'dog'?)"),
+        ("train: a.json\ntask:\n  - [dog]", "did you mean 'tasks'"),
+        ("train: a.json\ntasks: [dog, cat]", "for each task"),
+        ("train: a.json\ntasks: [[dog], [Dog]]", "twice"),
+        ("train: b.json", "b.json, which does not exist"),
+        ("test: a.json", "has no `train:`"),
+        ("train: [a.json", "not valid YAML"),
+    ],
+)
+def test_a_wrong_description_is_named(tmp_path, capsys, text, expected):
+    write_coco(tmp_path / "a.json")
+    flags = ["--benchmark", described(tmp_path / "set.yaml", text), "--output", tmp_path / "run"]
+    assert expected in (line := error_of(capsys, main_open_world.main, *flags))
+    assert "set.yaml" in line and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("0 0,5 0,5 0,1 0,1", "point for decimals"),
+        ("7 .5 .5 .1 .1", "number 7"),
+        ("0 9 9 4 4", "pixels"),
+    ],
+)
+def test_a_wrong_yolo_line_is_named(tmp_path, line, expected):
+    (write_yolo(tmp_path) / "labels/1234.txt").write_text(line)
+    with pytest.raises(UserError, match=f"1234.txt .*{expected}"):
+        OwnDataset(tmp_path)
+
+
+def test_names_and_ids_come_back_unchanged_and_the_empty_parent_is_no_class(tmp_path, capsys):
+    categories = {"things": 7, "no": 90, "кот": 0, "007": 5}
+    boxes = {stem: [(name, (4, 4, 40, 40)) for name in ("no", "кот", "007")] for stem in BOXES}
+    path = write_coco(tmp_path / "a.json", boxes, categories)
+    path = described(tmp_path / "set.yaml", "Train: a.json\nsuperclasses: {all: [no, кот, 007]}")
+    open_world("--benchmark", path, *TINY, "--queries=20", "--output", tmp_path)
+    assert "no unknown object" in capsys.readouterr().out
+    records = read(tmp_path / "task1/detections.json")
+    expected = {("no", 90), ("кот", 0), ("007", 5), ("unknown", 91)}
+    assert {(record["category"], record["category_id"]) for record in records} == expected
+    assert {record["image_id"] for record in records} <= set(BOXES)
+    score.main(["--benchmark", str(path), "--json", str(tmp_path / "task1/detections.json")])
+    metrics = read(tmp_path / "task1/metrics.json")
+    assert json.loads(capsys.readouterr().out).items() <= metrics.items()
+    assert metrics["unknown_recall"] is None
+
+
+@pytest.mark.parametrize("names", [("a",), ("a", "b")])
+def test_with_one_superclass_unknown_objects_are_still_found(names):
+    config = make_config({"benchmark": "/set", "preset": "tiny"}, 1)
+    model = build_model(config, ClassSplit(names, ("all",) * len(names), (len(names),)), 1)
+    logits = {"class": [-4.0] * (len(names) + 1), "superclass": [-4.0] * 2, "objectness": [3.0]}
+    outputs = {name: torch.tensor([[row]]) for name, row in logits.items()}
+    assert model.scores(outputs, "paper")[0, 0, -1] == 0
+    assert model.scores(outputs, config.evaluation.scoring)[0, 0, -1] > 0.9
+
+
+def test_crowded_images_get_more_queries_and_keep_their_overlapping_boxes(tmp_path):
+    crowd = [
+        ("dog", (n % 15 * 3, n // 15 * 3, n % 15 * 3 + 16, n // 15 * 3 + 16)) for n in range(150)
+    ]
+    path = write_coco(tmp_path / "a.json", dict.fromkeys("abc", crowd))
+    open_world("--benchmark", path, *TINY, "--output", tmp_path)
+    detector = oddspot.load(tmp_path / "task1", min_score=0)
+    assert len(detector(tmp_path / "a.jpg")) == detector.model.config.queries >= 150
+    assert len(load_checkpoint(tmp_path / "task1").exemplars[0].labels) == 150
+
+
+def test_planned_tasks_grow_the_model_and_later_classes_do_not_leak(tmp_path, capsys):
+    def train(name, boxes, task=1):
+        write_coco(tmp_path / name / "a.json", boxes)
+        path = described(tmp_path / name / "set.yaml", "train: a.json\ntasks: [[dog], [cat]]")
+        open_world("--benchmark", path, *TINY, "--task", task, "--output", tmp_path / name)
+        return tmp_path / name / f"task{task}"
+
+    moved = {
+        s: [(n, (2, 2, 9, 9) if n == "cat" else b) for n, b in own] for s, own in BOXES.items()
+    }
+    assert same_weights(train("first", BOXES), train("second", moved))
+    assert oddspot.load(tmp_path / "first/task1").names == ("dog",)
+    assert oddspot.load(train("first", BOXES, 2)).names == ("dog", "cat")
+    flags = ["--task=3", "--output", tmp_path / "first"]
+    assert "last task" in error_of(capsys, main_open_world.main, *flags)
+
+
+def test_the_ood_program_takes_the_same_files(tmp_path, capsys):
+    flags = ["--preset=tiny", "--short-side=48", "--steps=2"]
+    ood("--benchmark", write_yolo(tmp_path / "set"), *flags, "--output", tmp_path / "all")
+    assert "FPR95 needs test images with unknown objects" in capsys.readouterr().out
+    write_coco(tmp_path / "train/a.json")
+    write_coco(
+        tmp_path / "test/a.json", {"a": [("dog", (1, 1, 30, 30))], "b": [("cat", (1, 1, 30, 30))]}
+    )
+    path = described(tmp_path / "pets.yaml", "train: train\ntest: test\ntasks: [[dog]]")
+    ood("--benchmark", path, *flags, "--output", tmp_path / "dogs")
+    metrics = read(tmp_path / "dogs/metrics.json")
+    assert (metrics["benchmark"], metrics["images"], metrics["ood_sets"]["others"]["images"]) == (
+        "pets",
+        1,
+        1,
+    )
+    assert oddspot.load(tmp_path / "dogs").names == ("dog",)
