@@ -23,6 +23,8 @@ class Prediction:
     def __init__(self, detector: Detector, output: Path, every: int, discover: bool) -> None:
         self.detector, self.output, self.every = detector, output, every
         self.discovery = Discovery() if discover else None
+        if discover:  # training has often seen these images, and teaching will
+            detector.hardware.place(detector.model)
         self.counts: Counter[str] = Counter()
         self.faults: list[UserError] = []  # of inputs: one must not cost the others their results
 

@@ -98,7 +98,7 @@ def tiny(benchmark: str) -> Config:
 def laptop() -> Config:
     """A small O1O on frozen DINOv2 features, which a CPU trains on photographs."""
     schedule = Schedule(
-        24, 8, 8e-4, 1e-5, (), cosine=True, warmup=100, weight_decay=0.05, clip=1, least_steps=1500
+        10, 8, 1.5e-3, 1e-5, (), True, 50, "muon", weight_decay=0.05, clip=1, least_steps=1000
     )
     return replace(
         tiny("photographs"),
@@ -109,10 +109,12 @@ def laptop() -> Config:
             width=128,
             levels=1,
             encoder_layers=0,
-            decoder_layers=3,
+            decoder_layers=2,
             feedforward=256,
             queries=60,
+            dense_queries=True,
         ),
+        loss=replace(tiny("photographs").loss, denoising_groups=0),
         pseudo=PseudoLabelConfig(cue="features", pseudo_count=5, pseudo_score=0.15, pseudo_iou=0.3),
         train_later=replace(schedule, epochs=6, lr=4e-4, warmup=20, least_steps=300),
         train_replay=replace(schedule, epochs=8, lr=4e-4, warmup=20, least_steps=500),

@@ -100,6 +100,14 @@ def _proposals(
     return found
 
 
+def _single(segments: Proposals, sample: Sample) -> Proposals:
+    """Without those around several known objects, which are their crowd or their background."""
+    centres = (sample.boxes[:, :2] + sample.boxes[:, 2:]) / 2
+    around = (segments.boxes[:, None, :2] < centres) & (centres < segments.boxes[:, None, 2:])
+    kept = np.asarray(around.all(-1)).sum(1) < 3
+    return Proposals(segments.boxes[kept], segments.scores[kept])
+
+
 def _segments(
     detector: DeformableDETR, samples: list[Sample], config: Config, hardware: Hardware
 ) -> list[Proposals]:
@@ -110,8 +118,8 @@ def _segments(
         )
         found = map(object_segments, general.float().permute(0, 2, 3, 1).cpu().numpy())
         return [
-            Proposals(boxes * (sample.size * 2), scores)
-            for (boxes, scores), sample in zip(found, group, strict=True)
+            _single(Proposals(boxes * (s.size * 2), scores), s)
+            for (boxes, scores), s in zip(found, group, strict=True)
         ]
 
     detector.eval()

@@ -118,7 +118,8 @@ class Optimisation:
             nn.utils.clip_grad_norm_(parameters, self.schedule.clip, foreach=True)
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * factor
-        self.scaler.step(self.optimizer)
+        with self.hardware.autocast():  # for Muon's products
+            self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
         return sums

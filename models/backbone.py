@@ -17,6 +17,7 @@ Statistics = tuple[tuple[float, float, float], tuple[float, float, float]]  # me
 Taps = list[Tensor] | None
 
 RGB_STATISTICS: Statistics = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
+CHANNEL_DROPOUT = 0.15  # of frozen features, which few views leave easy to learn by heart
 DINO_URL = "https://dl.fbaipublicfiles.com/dino/dino_resnet50_pretrain/dino_resnet50_pretrain.pth"
 
 
@@ -38,7 +39,9 @@ class Normalize(nn.Module):
         self.register_buffer("statistics", torch.tensor(statistics), persistent=False)
 
     def forward(self, batch: Batch) -> Tensor:
-        pixels = (batch.images - self.statistics[0]) / self.statistics[1]
+        # Whole rows at once: a last axis of 3 does not vectorise.
+        mean, deviation = self.statistics.repeat(1, batch.images.shape[2])
+        pixels = (batch.images.flatten(2) - mean).div_(deviation).unflatten(2, (-1, 3))
         if batch.padded:
             pixels = pixels.masked_fill(padding_mask(batch)[..., None], 0)
         return pixels.permute(0, 3, 1, 2)
@@ -163,7 +166,7 @@ class Dinov2(Backbone):
         if taps is not None:
             taps.extend(patches.chunk(2, 1))
         first, *residuals = self.neck
-        x = first(patches)
+        x = first(F.dropout2d(patches, CHANNEL_DROPOUT, self.training))
         for residual in residuals:
             x = x + residual(x)
         return [x]

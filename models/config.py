@@ -1,6 +1,7 @@
 """The models' settings. They stand apart from the models so that `--help` needs no torch."""
 
 from dataclasses import dataclass
+from operator import not_
 from typing import Annotated, Literal
 
 from util.config import require, require_at_least_zero, require_fraction, require_positive
@@ -31,12 +32,17 @@ class ModelConfig:
     decoder_layers: Annotated[int, "layers of the decoder"] = 6
     feedforward: Annotated[int, "hidden channels of each layer"] = 1024
     queries: Annotated[int, "the most objects found in an image"] = 100
+    dense_queries: Annotated[
+        bool, "start the queries at a dense head's peaks (ours), not at learned anchors"
+    ] = False
     objectness: Annotated[bool, "add our class-agnostic objectness output"] = True
 
     def __post_init__(self) -> None:
         require_positive(self, "width heads points decoder_layers feedforward queries")
         require_at_least_zero(self, "encoder_layers")
         require(self, "levels", "from 1 to 8", lambda levels: 1 <= levels <= 8)
+        if self.architecture == "deformable":
+            require(self, "dense_queries", "off without anchors; add --no-dense-queries", not_)
         allowed = f"a multiple of 32 and of the {self.heads} heads"
         require(self, "width", allowed, lambda width: width % 32 == width % self.heads == 0)
 

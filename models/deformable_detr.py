@@ -3,7 +3,6 @@
 N layers, B images, Q queries, C channels, K known classes.
 """
 
-import math
 from typing import Any, ClassVar
 
 import torch
@@ -23,7 +22,8 @@ from models.criterion import (
     to_corners,
 )
 from models.denoising import noised_queries, own_targets
-from models.layers import MLP
+from models.dense import Cells, DenseQueries
+from models.layers import MLP, PRIOR_LOGIT, classifier
 from models.transformer import AnchorDecoder, Encoder, PointDecoder, clones
 from util.batch import Batch, Targets
 from util.structures import ClassSplit
@@ -32,13 +32,6 @@ from util.structures import ClassSplit
 Outputs = dict[str, Tensor]
 
 TOP_DETECTIONS = 100
-PRIOR_LOGIT = -math.log(99)  # every sigmoid starts at 0.01
-
-
-def classifier(width: int, columns: int) -> nn.Linear:
-    head = nn.Linear(width, columns)
-    nn.init.constant_(head.bias, PRIOR_LOGIT)
-    return head
 
 
 def apply_heads(heads: nn.ModuleList, queries: Tensor) -> Tensor:
@@ -88,6 +81,9 @@ class DeformableDETR(nn.Module):
             self.objectness_embed = clones(head, self.head_count)
         weights = column_weights(columns, self.known, self.unknown_weight)
         self.register_buffer("class_weights", weights, persistent=False)
+        self.dense = None
+        if config.dense_queries:
+            self.dense = DenseQueries(width, column_weights(columns, self.known, 1))
         # The lowest known and unknown scores worth showing under objectness scoring; fitted.
         self.register_buffer("shown_scores", torch.tensor([0.5, 0.5]))
 
@@ -115,10 +111,14 @@ class DeformableDETR(nn.Module):
 
     def decode(
         self, batch: Batch, noised: tuple[Tensor, Tensor, Tensor] | None = None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Cells | None]:
         padding = padding_mask(batch) if batch.padded else None
-        queries, boxes = self.decoder(*self.encoder(self.features(batch), padding), noised)
-        return queries, boxes
+        tokens, levels = self.encoder(self.features(batch), padding)
+        if self.dense is None:
+            return *self.decoder(tokens, levels, noised), None
+        cells = self.dense(tokens, levels)
+        start = self.dense.queries(cells, self.config.queries)
+        return *self.decoder(tokens, levels, noised, start), cells
 
     def heads(self, queries: Tensor, boxes: Tensor) -> Outputs:
         outputs = {"queries": queries, "boxes": boxes}
@@ -136,8 +136,16 @@ class DeformableDETR(nn.Module):
         noised = None
         if self.denoises:
             noised = noised_queries(targets, self.label_enc, queries, self.loss)
-        outputs = self.heads(*self.decode(batch, noised))
-        return self.losses(outputs, targets, batch.target_share)
+        decoded, boxes, cells = self.decode(batch, noised)
+        losses = self.losses(self.heads(decoded, boxes), targets, batch.target_share)
+        if self.dense and cells:
+            divisor = (
+                targets.valid.sum().clamp(min=1)
+                if batch.target_share is None
+                else batch.target_share
+            )
+            losses |= self.dense.losses(cells, targets, divisor, self.loss)
+        return losses
 
     def losses(self, outputs: Outputs, targets: Targets, share: Tensor | None) -> dict[str, Tensor]:
         """`outputs` holds the noised queries, if there are any, and then the ordinary ones."""
@@ -175,7 +183,7 @@ class DeformableDETR(nn.Module):
         return ("objectness", *self.own_scorings) if self.config.objectness else self.own_scorings
 
     def last_layer(self, batch: Batch) -> Outputs:
-        queries, boxes = self.decode(batch)
+        queries, boxes, _ = self.decode(batch)
         return {name: x[0] for name, x in self.heads(queries[-1:], boxes[-1:]).items()}
 
     def confidence(self, outputs: Outputs) -> Tensor:

@@ -67,9 +67,10 @@ class PatchFeatures(nn.Module):
         if sizes is None and self.cache is None:
             return self.compute(pixels).permute(0, 3, 1, 2)
         height, width = (side // PATCH for side in pixels.shape[2:])
-        maps = pixels.new_zeros(len(pixels), height, width, 2 * self.width)
+        maps = pixels.new_empty(len(pixels), height, width, 2 * self.width)
         cells = [(width, height)] * len(pixels) if sizes is None else (-(-sizes // PATCH)).tolist()
         for index, (columns, rows) in enumerate(cells):
             own = pixels[index, :, : rows * PATCH, : columns * PATCH]
             maps[index, :rows, :columns] = self._of_one_image(own)
+            maps[index, rows:] = maps[index, :, columns:] = 0
         return maps.permute(0, 3, 1, 2)

@@ -1,5 +1,6 @@
 """Building blocks. The faster CPU forms of standard layers live here and nowhere else."""
 
+import math
 from itertools import pairwise
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+PRIOR_LOGIT = -math.log(99)  # every sigmoid starts at 0.01
 LARGE_PRODUCT = 2**26  # multiplications; below this, preparing a convolution costs too much
 
 
@@ -97,6 +99,12 @@ class MLP(nn.Module):
         layer = self.layers[-1]
         assert isinstance(layer, nn.Linear)
         return layer
+
+
+def classifier(width: int, columns: int) -> nn.Linear:
+    head = nn.Linear(width, columns)
+    nn.init.constant_(head.bias, PRIOR_LOGIT)
+    return head
 
 
 def in_float32(like: Tensor) -> torch.autocast:

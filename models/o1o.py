@@ -11,7 +11,8 @@ from torch import Tensor
 
 from models.config import LossConfig, ModelConfig, Scoring
 from models.criterion import Goals, class_loss, column_weights
-from models.deformable_detr import DeformableDETR, Outputs, apply_heads, classifier
+from models.deformable_detr import DeformableDETR, Outputs, apply_heads
+from models.layers import classifier
 from models.transformer import clones
 from util.structures import ClassSplit
 

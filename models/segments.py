@@ -7,6 +7,7 @@ from util.structures import Array
 
 COMPONENTS = 48  # of the features; fewer make the clustering faster
 USUAL_CELLS = 768
+LEAST_FILL = 0.45  # of its box: the background between objects fills less
 KEPT = 50
 
 
@@ -49,6 +50,7 @@ def object_segments(features: Array) -> tuple[Array, Array]:
         - 0.2 * (boxes == (0, 0, width, height)).sum(1)
         - 7
     )
-    best = np.argsort(-logits, kind="stable")[: 4 * KEPT]
+    solid = np.flatnonzero(size >= LEAST_FILL * sides.prod(1))
+    best = solid[np.argsort(-logits[solid], kind="stable")[: 4 * KEPT]]
     best = best[suppress(boxes[best], 0.7)][:KEPT]
     return boxes[best] / (width, height, width, height), 1 / (1 + np.exp(-logits[best]))

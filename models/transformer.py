@@ -5,6 +5,7 @@ B images, S tokens over L levels, Q queries, C channels, M heads, P points.
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.config import ModelConfig
-from models.layers import MLP, Dropout, Linear, feed_forward, logit
+from models.layers import MLP, Dropout, Linear, feed_forward, in_float32, logit
 from models.ops.deform_attn import deform_attn
 
 
@@ -126,7 +127,9 @@ class DecoderLayer(Layer):
             x.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2) for x in (query, key, value)
         )
         dropout = attention.dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(query, key, value, visible, dropout)
+        with in_float32(h) if h.is_cpu else nullcontext():  # a CPU's 16-bit kernel is the slower
+            query, key, value = (x.to(h.dtype) for x in (query, key, value))
+            mixed = F.scaled_dot_product_attention(query, key, value, visible, dropout)
         output: Tensor = attention.out_proj(mixed.transpose(1, 2).flatten(2))
         return output
 
@@ -218,19 +221,27 @@ class AnchorDecoder(nn.Module):
         if config.decoder_layers > 1:
             self.query_scale = MLP(width, width, width)
         _initialise(self)
-        self.tgt_embed = nn.Embedding(config.queries, width - 1)
-        self.refpoint_embed = nn.Embedding(config.queries, 4)
+        if not config.dense_queries:
+            self.tgt_embed = nn.Embedding(config.queries, width - 1)
+            self.refpoint_embed = nn.Embedding(config.queries, 4)
         head = _box_head(width)
         self.bbox_embed = clones(head, config.decoder_layers)
-        nn.init.constant_(head.last.bias[2:], -2)  # the first layer alone starts by shrinking
+        if not config.dense_queries:  # the first layer alone starts by shrinking
+            nn.init.constant_(head.last.bias[2:], -2)
         self.bbox_embed[0] = head
 
     def forward(
-        self, tokens: Tensor, levels: Levels, noised: tuple[Tensor, Tensor, Tensor] | None
+        self,
+        tokens: Tensor,
+        levels: Levels,
+        noised: tuple[Tensor, Tensor, Tensor] | None,
+        start: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Every layer's queries (N, B, Q, C) and boxes (N, B, Q, 4), after any noised ones."""
-        h = F.pad(self.tgt_embed.weight, (0, 1)).expand(len(tokens), -1, -1)  # indicator 0
-        anchors = self.refpoint_embed.weight.sigmoid().expand(len(tokens), -1, -1)
+        """Every layer's queries (N, B, Q, C) and boxes (N, B, Q, 4), after any noised ones.
+        `start` takes the place of the learned contents and anchors."""
+        h, anchors = start or (self.tgt_embed.weight, self.refpoint_embed.weight.sigmoid())
+        h = F.pad(h, (0, 1)).expand(len(tokens), -1, -1)  # indicator 0
+        anchors = anchors.expand(len(tokens), -1, -1)
         visible = None
         if noised is not None:
             content, noised_boxes, visible = noised

@@ -45,7 +45,7 @@ def models(official_file):
 @torch.no_grad()
 def test_outputs_and_detections(models, run):
     arrays = golden("model.npz")
-    outputs = models["t1"].heads(*models["t1"].decode(batch_of(run)))
+    outputs = models["t1"].heads(*models["t1"].decode(batch_of(run))[:2])
     close(outputs["class"], arrays[f"{run}_class_logits"], 1e-4)
     close(outputs["superclass"], arrays[f"{run}_super_logits"], 1e-4)
     close(outputs["boxes"], arrays[f"{run}_boxes"], 1e-5)
@@ -85,7 +85,7 @@ def test_encoder(models):
 def test_bfloat16(models):
     arrays, model = golden("model.npz"), models["t1"]
     with torch.autocast(DEVICE.type, torch.bfloat16):
-        outputs = model.heads(*model.decode(batch_of("alone1")))
+        outputs = model.heads(*model.decode(batch_of("alone1"))[:2])
     close(outputs["class"], arrays["alone1_class_logits"], 0.2)
     close(outputs["superclass"], arrays["alone1_super_logits"], 0.2)
     close(outputs["boxes"], arrays["alone1_boxes"], 0.015)

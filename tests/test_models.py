@@ -108,11 +108,11 @@ def test_noised_queries_leak_nothing_to_ordinary_ones_or_other_groups():
         relative_targets(batch), model.label_enc, config.model.queries, config.loss
     )
     assert content[0, :, -1].all() and not content[1, 1].any()  # the indicator; an unused slot
-    queries, _ = model.decode(batch, (content, boxes, visible))
+    queries, *_ = model.decode(batch, (content, boxes, visible))
     torch.testing.assert_close(
         queries[:, :, -config.model.queries :], model.decode(batch)[0], atol=1e-4, rtol=0
     )
-    changed, _ = model.decode(
+    changed, *_ = model.decode(
         batch, (content + (torch.arange(len(content[0])) == 0)[:, None], boxes, visible)
     )
     moved = (changed - queries).abs().amax((0, 1, 3)) > 1e-4

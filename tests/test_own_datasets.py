@@ -12,10 +12,9 @@ import oddspot
 import score
 from datasets.folder import benchmark_name
 from datasets.own import OwnDataset
-from engine.checkpoint import load_checkpoint
 from engine.build import build_model
+from engine.checkpoint import load_checkpoint
 from engine.presets import make_config
-from util.structures import ClassSplit
 from tests.conftest import (
     error_of,
     ood,
@@ -28,6 +27,7 @@ from tests.conftest import (
 )
 from util.errors import UserError
 from util.images import read_image
+from util.structures import ClassSplit
 
 TINY = ["--preset=tiny", "--short-side=48", "--max-steps=2", "--cue=none"]
 BOXES = {  # corners, in 64 x 48 images
