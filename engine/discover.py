@@ -38,8 +38,8 @@ def group_by_looks(looks: Array, scores: Array) -> tuple[list[Array], Array]:
     smallest = int(np.clip(len(looks) // 100, 3, 8))
     labels = np.full(len(looks), -1)
     if len(looks) > smallest:
-        clustering = HDBSCAN(smallest, min(smallest, 4), allow_single_cluster=False, copy=True)
-        labels = clustering.fit_predict(looks)
+        labels = HDBSCAN(smallest, min(smallest, 4), copy=True).fit_predict(looks)
+        labels += labels.max() < 0  # objects that are all alike form one group
     ranked = []
     for label in range(labels.max(initial=-1) + 1):
         rows = np.flatnonzero(labels == label)

@@ -49,9 +49,11 @@ class DenseQueries(nn.Module):
     def forward(self, tokens: Tensor, levels: Levels) -> Cells:
         height, width = levels.shapes[:2]
         tokens = tokens[:, : height * width]
-        index = torch.arange(height * width, device=tokens.device)
+        rows, columns = (torch.arange(side, device=tokens.device) for side in (height, width))
         size = 1 / (levels.sizes[0] * levels.valid_ratios[:, :1])
-        centres = (torch.stack([index % width, index // width], -1) + 0.5) * size
+        centres = (
+            torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1).flatten(0, 1) + 0.5
+        ) * size
         shift, growth = self.bbox_embed(tokens).float().chunk(2, -1)
         sides = USUAL_SIDE * size * growth.clamp(-4, 4).exp()
         boxes = torch.cat([centres + shift * sides / USUAL_SIDE, sides], -1)
