@@ -79,7 +79,8 @@ def write_onnx(detector: Detector, path: Path) -> None:
     outputs = ["boxes", "scores", "labels"]
     outputs += ["ood_scores"] if isinstance(detector.model, FasterRCNN) else []
     free = torch.export.Dim.DYNAMIC
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for logger in ("torch.onnx", "onnxscript"):
+        logging.getLogger(logger).setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about the exporter's own internals
         program = torch.onnx.export(
