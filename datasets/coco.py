@@ -16,6 +16,8 @@ def _samples(content: Any, folder: Path, label: Callable[[str], int], whole: boo
     images = {image["id"]: image for image in content["images"]}
     annotations = content.get("annotations", []) if whole else content["annotations"]
     categories = content["categories"] if annotations else []
+    if any(item["name"] is None or not str(item["name"]).strip() for item in categories):
+        raise ValueError("a category has no name")
     label_of = {item["id"]: label(str(item["name"])) for item in categories}
     rows_of: dict[Any, list[int]] = {image_id: [] for image_id in images} if whole else {}
     for row, item in enumerate(annotations):

@@ -55,7 +55,7 @@ def read_open_images(root: Path, unknown: int, subset: bool) -> list[Sample]:
         }
     except (LookupError, ValueError, csv.Error) as error:
         raise UserError(
-            f"{path} is not an Open Images file ({describe(error)}); mend or restore it"
+            f"{path} is not Open Images' comma-separated file ({describe(error)}); restore it"
         ) from error
     samples = []
     for image_id, relative in boxes.items():
@@ -63,7 +63,7 @@ def read_open_images(root: Path, unknown: int, subset: bool) -> list[Sample]:
         if file.exists() or not subset:
             with opened(file) as image:
                 size = image.size
-            groups = np.array([item[1] == "1" for item in objects[image_id]])
+            groups = np.array([item[1] in ("1", "1.0") for item in objects[image_id]])
             labels = np.full(len(groups), unknown)
             samples.append(Sample(image_id, file, size, relative * (size * 2), labels, groups))
     return samples

@@ -1,6 +1,7 @@
 """One split of a user's dataset, as labelling programs write it: COCO JSON, VOC XML or YOLO."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
@@ -75,8 +76,8 @@ def _coco(file: Path, catalogue: Catalogue) -> list[Sample]:
     samples = coco_samples(content, file, Path(), catalogue.label)
     for item in content.get("categories", []):
         label = catalogue.label(str(item["name"]))
-        if isinstance(item["id"], int):
-            catalogue.ids.setdefault(label, item["id"])
+        with suppress(ValueError, TypeError, OverflowError):  # an id that is no number is not kept
+            catalogue.ids.setdefault(label, int(item["id"]))
         catalogue.supercategories.setdefault(label, str(item.get("supercategory") or ""))
     part = file.stem.removeprefix("instances_")
     folders = [

@@ -1,5 +1,6 @@
 """Mistakes that the user can mend, and how a command reports them."""
 
+import io
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ def first_line(error: BaseException) -> str:
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     """Decorate a command so that bad input ends it with one line and status 1."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a class name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except (UserError, OSError) as error:
