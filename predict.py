@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     options, output = override(DetectorOptions(), vars(args)), args.output
     if (output / "config.json").exists() or (output / "metrics.json").exists():
         raise UserError(f"{output} holds a run's own detections; choose another --output")
-    inputs = find_inputs(args.inputs, skipped=[output / "drawn"])
+    inputs = find_inputs(args.inputs, skipped=[output / "drawn", output / "frames"])
     keep_freed_memory()
 
     from engine.detector import Detector  # torch is slow to import

@@ -23,7 +23,7 @@ from util.errors import UserError
 from util.process import say
 from util.structures import ClassSplit, Sample, relabelled
 
-MOST_HELD_OUT = 1000
+FEWEST_HELD_OUT, MOST_HELD_OUT = 25, 1000
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,8 @@ class OodBenchmark(DataFolder):
     def training(self) -> tuple[list[Sample], list[Sample]]:
         """The images to train on, and those that fit the thresholds."""
         samples = self._capped(sorted(self._trainable(), key=lambda sample: sample.id), "training")
-        count = min(int(np.ceil(self.config.held_out * len(samples))), len(samples) - 1)
+        count = int(np.ceil(self.config.held_out * len(samples)))
+        count = min(count and max(count, min(FEWEST_HELD_OUT, len(samples) // 8)), len(samples) - 1)
         held_out = fixed_sample(samples, min(count, MOST_HELD_OUT), "held out")
         ids = {sample.id for sample in held_out}
         trained = [sample for sample in samples if sample.id not in ids]

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from datasets.folder import fixed_sample
 from datasets.own_files import Catalogue, read_split
 from datasets.own_layout import Layout, find_layout
 from util.errors import UserError, nearest
+from util.files import digest
 from util.images import distinct_ids
 from util.structures import UNGROUPED, UNKNOWN, ClassSplit, Sample, name_key, relabelled
 
@@ -25,14 +25,9 @@ class OwnDataset:
     def __init__(self, path: Path, subset: bool = False, needs_test: bool = True) -> None:
         self.path, layout = path, find_layout(path)
         self.notes: list[str] = []
-        catalogue = Catalogue(layout.yolo_names)
+        catalogue = Catalogue(layout.yolo_names, layout.keypoints, subset)
         splits = {
-            name: [
-                sample
-                for source in sources
-                for sample in read_split(source, catalogue)
-                if not subset or sample.path.exists()
-            ]
+            name: [sample for source in sources for sample in read_split(source, catalogue)]
             for name, sources in layout.splits.items()
         }
         splits = self._mended(splits)
@@ -51,7 +46,10 @@ class OwnDataset:
                 merged[path] = _united(merged.get(path), replace(sample, path=path))
             splits[name] = list(merged.values())
         if not splits["train"]:
-            raise UserError(f"{self.path} has no training image; check its annotations")
+            raise UserError(
+                f"{self.path} holds no annotated training images; pass a COCO file, a folder of "
+                "VOC XML, or YOLO images with their labels"
+            )
         paths = list(dict.fromkeys(sample.path for sample in chain(*splits.values())))
         ids, dropped = dict(zip(paths, distinct_ids(paths), strict=True)), []
         for name, samples in splits.items():
@@ -79,17 +77,17 @@ class OwnDataset:
                 self.notes.append(f"{repeated:,} {name} images are training images, and not scored")
                 splits[name] = [sample for sample in splits[name] if sample.id not in train]
             if not any(len(sample.labels) for sample in splits[name]):
+                self.notes.append(f"the {name} split has no box, and is left out")
                 del splits[name]
         if "test" not in splits and "val" in splits:
             splits["test"] = splits["val"]
         if "test" not in splits and needs_test:
             if len(train) < 2:
                 raise UserError(f"{self.path} has one image; training and testing need two")
-            count = max(1, round(TEST_SHARE * len(train)))
-            splits["test"] = fixed_sample(splits["train"], count, "test")
+            splits["test"] = _held_out(splits["train"])
             held_out = {sample.id for sample in splits["test"]}
             splits["train"] = [sample for sample in splits["train"] if sample.id not in held_out]
-            self.notes.append(f"it has no test split, so {count:,} images are held out")
+            self.notes.append(f"it has no test split, so {len(held_out):,} images are held out")
         return splits
 
     def _classes(self, layout: Layout, catalogue: Catalogue) -> ClassSplit:
@@ -101,6 +99,8 @@ class OwnDataset:
         trained, present = used(self.splits["train"]), used(list(chain(*self.splits.values())))
         if not trained:
             raise UserError(f"{self.path} has no box in its training images; label some")
+        if untrained := [catalogue.names[label] for label in present if label not in trained]:
+            self.notes.append(f"no training image shows {', '.join(untrained)}: unknown here")
         known = {name_key(catalogue.names[label]): label for label in present}
 
         def find(name: str) -> int:
@@ -150,6 +150,18 @@ class OwnDataset:
                 f"{split}: {len(samples):,} images, {counts.total():,} boxes ({', '.join(listed)})"
             )
         return "\n  ".join(lines + self.notes)
+
+
+def _held_out(samples: list[Sample]) -> list[Sample]:
+    """As if at random, but by id. A class's last image stays, unless every image is one."""
+    shuffled, chosen = sorted(samples, key=lambda sample: digest([sample.id])), []
+    images_of = Counter(label for sample in samples for label in set(sample.labels.tolist()))
+    for sample in shuffled:
+        labels = set(sample.labels.tolist())
+        if len(chosen) < TEST_SHARE * len(samples) and all(images_of[i] > 1 for i in labels):
+            images_of.subtract(labels)
+            chosen.append(sample)
+    return sorted(chosen or shuffled[:1], key=lambda sample: sample.id)
 
 
 def _united(first: Sample | None, second: Sample) -> Sample:

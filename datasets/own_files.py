@@ -1,6 +1,6 @@
 """One split of a user's dataset, as labelling programs write it: COCO JSON, VOC XML or YOLO."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -19,8 +19,8 @@ NAME_FILES = ("classes.txt", "obj.names", "classes.names")
 class Catalogue:
     """The classes met so far. Each keeps the spelling, id and supercategory that came first."""
 
-    def __init__(self, yolo_names: dict[int, str]) -> None:
-        self.yolo_names = yolo_names
+    def __init__(self, yolo_names: dict[int, str], keypoints: bool, subset: bool) -> None:
+        self.yolo_names, self.keypoints, self.subset = yolo_names, keypoints, subset
         self.names: list[str] = []
         self.ids: dict[int, int] = {}
         self.supercategories: dict[int, str] = {}
@@ -68,7 +68,10 @@ def read_split(source: Path, catalogue: Catalogue) -> list[Sample]:
         if len(files) > 1:
             raise UserError(f"{source} holds {len(files)} JSON files; name the annotation file")
         return _coco(files[0], catalogue)
-    return _yolo(images_under(child(source, "images") or source), source, catalogue)
+    images = images_under(child(source, "images") or source)
+    return _yolo(images, source, catalogue) or _voc(
+        images_under(source, [".xml"]), source, catalogue
+    )
 
 
 def _coco(file: Path, catalogue: Catalogue) -> list[Sample]:
@@ -97,23 +100,45 @@ def _coco(file: Path, catalogue: Catalogue) -> list[Sample]:
             return written
         return next(filter(Path.is_file, paths), folders[0] / written)
 
-    return [replace(sample, path=find(sample.path)) for sample in samples]
+    paths = {sample.path: find(sample.path) for sample in samples}
+    first = {path: written for written, path in reversed(paths.items())}
+    if clash := next((w for w, path in paths.items() if first[path].parent != w.parent), None):
+        raise UserError(
+            f"{file} names {first[paths[clash]]} and {clash}, but only one image of that name is "
+            "here; restore their folders"
+        )
+    kept = (s for s in samples if not catalogue.subset or paths[s.path].exists())
+    return [replace(sample, path=paths[sample.path]) for sample in kept]
 
 
 def _xml_files(folder: Path) -> list[Path]:
     return files_in(child(folder, "annotations"), ".xml") or files_in(folder, ".xml")
 
 
-def _voc(annotations: Iterable[Path], root: Path, catalogue: Catalogue) -> list[Sample]:
-    """An annotation's <path> and <filename> are often stale, so the stem finds its image."""
-    homes = (child(folder, "JPEGImages", "images") for folder in (root, root.parent))
-    images = images_under(next(homes) or root) or images_under(next(homes) or root)
-    by_stem = {path.stem.casefold(): path for path in images} | {path.stem: path for path in images}
+def _voc(annotations: Sequence[Path], root: Path, catalogue: Catalogue) -> list[Sample]:
+    """An annotation's <path> and <filename> are often stale, so its stem finds its image: beside
+    it, in a folder of the same name as its own, or else in the nearest folder of images."""
+    homes = [child(folder, "JPEGImages", "images") for folder in (root, *root.parents[:2])]
+    by_stem: dict[str, set[Path]] = {}
+    for folder in filter(None, (root, next(filter(None, homes), None)) if annotations else ()):
+        for path in images_under(folder):
+            by_stem.setdefault(path.stem.casefold(), set()).add(path)
     samples = []
     for file in annotations:
-        image = by_stem.get(file.stem) or by_stem.get(file.stem.casefold())
-        absent = (images[0] if images else file).with_name(f"{file.stem}.jpg")  # checks name it
-        samples.append(read_voc(file, image or absent, catalogue.label, "voc"))
+        images = sorted(by_stem.get(file.stem.casefold(), ()))
+        for narrowed in (
+            [path for path in images if path.parent == file.parent],
+            [path for path in images if path.parent.name == file.parent.name],
+            [path for path in images if path.parent in homes],
+            [path for path in images if path.stem == file.stem],
+        ):
+            images = [path for path in images if path in narrowed] or images
+        if len(images) > 1:
+            raise UserError(f"{file} could belong to {images[0]} or {images[1]}; remove one")
+        if images:
+            samples.append(read_voc(file, images[0], catalogue.label, "voc"))
+        elif not catalogue.subset:
+            raise UserError(f"{file} has no image of its name; restore it, or pass --subset")
     return samples
 
 
@@ -133,16 +158,14 @@ def _listed(file: Path, catalogue: Catalogue) -> list[Sample]:
     ids = read_ids(file)
     if missing := [stem for stem in ids if stem not in by_stem]:
         raise UserError(f"{file} lists {missing[0]!r}, which has no XML file; remove that line")
-    return _voc((by_stem[stem] for stem in ids), sets.parent, catalogue)
+    return _voc([by_stem[stem] for stem in ids], sets.parent, catalogue)
 
 
 def _yolo(images: list[Path], source: Path, catalogue: Catalogue) -> list[Sample]:
+    images = [image for image in images if not catalogue.subset or image.exists()]
     labelled = next((image for image in images if label_file(image).exists()), None)
     if labelled is None:
-        raise UserError(
-            f"{source} holds no annotated images; pass a COCO file, a folder of VOC XML, or YOLO "
-            "images with their labels"
-        )
+        return []
     names = catalogue.yolo_names
     if not names:
         folders = (label_file(labelled).parent, source, source.parent)
@@ -156,4 +179,4 @@ def _yolo(images: list[Path], source: Path, catalogue: Catalogue) -> list[Sample
     labels = {number: catalogue.label(name) for number, name in names.items()}
     for number, label in labels.items():
         catalogue.ids.setdefault(label, number)
-    return [read_yolo(image, labels) for image in images]
+    return [read_yolo(image, labels, catalogue.keypoints) for image in images]

@@ -24,15 +24,25 @@ class Layout:
     tasks: list[list[str]] = field(default_factory=list)
     superclasses: dict[str, list[str]] = field(default_factory=dict)
     yolo_names: dict[int, str] = field(default_factory=dict)
+    keypoints: bool = False  # follow each YOLO box
 
 
-def find_layout(path: Path) -> Layout:
+def find_layout(path: Path, within: tuple[Path, ...] = ()) -> Layout:
+    """`within` are the YAML files that have led here."""
     if path.suffix.lower() in (".yaml", ".yml"):
-        return _described(path)
+        if path.resolve() in within:
+            raise UserError(f"{path} names itself as its training data; name the annotations")
+        return _described(path, (*within, path.resolve()))
     if path.is_file():
-        return Layout(_with_siblings(path))
-    if len(files := files_in(path, ".yaml") + files_in(path, ".yml")) == 1:
-        return _described(files[0])
+        return Layout(_with_siblings(path) if path.suffix.lower() == ".json" else {"train": [path]})
+    files = [
+        f for f in files_in(path, ".yaml") + files_in(path, ".yml") if f.resolve() not in within
+    ]
+    files = [file for file in files if file.stem.casefold() in ("data", "dataset")] or (
+        [] if within else files
+    )
+    if len(files) == 1:
+        return find_layout(files[0], within)
     return Layout(_splits_of(path))
 
 
@@ -63,14 +73,14 @@ def _splits_of(folder: Path) -> dict[str, list[Path]]:
             return {name: [path] for name, path in found.items() if path}
     if trained := [file for file in coco_files(folder) if "train" in file.name.casefold()]:
         return _with_siblings(trained[0])
-    for root in filter(None, (folder, child(folder, "images"))):
+    for root in filter(None, (folder, child(folder, "annotations"), child(folder, "images"))):
         found = {name: child(root, *spellings) for name, spellings in SPELLINGS.items()}
         if found["train"]:
             return {name: [path] for name, path in found.items() if path}
     return {"train": [folder]}
 
 
-def _described(file: Path) -> Layout:
+def _described(file: Path, within: tuple[Path, ...]) -> Layout:
     try:
         # This loader keeps every value as text: a class may be called no, on or 007.
         content = yaml.load(file.read_bytes(), yaml.BaseLoader)
@@ -108,8 +118,9 @@ def _described(file: Path) -> Layout:
         raise UserError(f"{file} names {written}, which does not exist; correct the path")
 
     splits = {k: list(map(locate, texts(k, content[k]))) for k in SPELLINGS if k in content}
-    if len(splits) == len(splits["train"]) == 1 and splits["train"][0].is_dir():
-        splits = _splits_of(splits["train"][0])  # a whole dataset, to which the file adds tasks
+    inner = Layout({})
+    if len(splits["train"]) == 1:  # it may be a whole dataset, to which this file adds tasks
+        inner = find_layout(splits.pop("train")[0], within)
     tasks, groups, names = (content.get(key, []) for key in ("tasks", "superclasses", "names"))
     if not isinstance(tasks, list) or not all(isinstance(task, list) and task for task in tasks):
         raise UserError(f"{file}: `tasks` must hold a line such as `- [bolt, nut]` for each task")
@@ -120,8 +131,10 @@ def _described(file: Path) -> Layout:
     if not all(map(str.isdecimal, names)):
         raise UserError(f"{file}: `names` must be a list, or hold lines such as `0: bolt`")
     return Layout(
-        splits,
+        inner.splits | splits,
         [texts("tasks", task) for task in tasks],
         {group: texts("superclasses", members) for group, members in dict(groups).items()},
-        dict(zip(map(int, names), texts("names", list(names.values())), strict=True)),
+        dict(zip(map(int, names), texts("names", list(names.values())), strict=True))
+        or inner.yolo_names,
+        "kpt_shape" in content or inner.keypoints,
     )

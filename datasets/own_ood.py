@@ -33,6 +33,7 @@ class OwnOodBenchmark(OodBenchmark):
             self._without_known(samples)
         ):
             return ImageSet("test", self._capped(clean, "test"))
+        samples = [s for s in samples if not len(s.labels) or s.labels.min() < self.classes.unknown]
         return ImageSet("test, with unknown objects", self._capped(samples, "test"))
 
     def mixed(self) -> ImageSet | None:

@@ -32,13 +32,14 @@ def _corners(values: Array) -> Array:
     return np.concatenate([values.reshape(-1, 2).min(0), values.reshape(-1, 2).max(0)])
 
 
-def read_yolo(image: Path, labels: Mapping[int, int]) -> Sample:
+def read_yolo(image: Path, labels: Mapping[int, int], keypoints: bool) -> Sample:
     """`labels` gives each class number's index. An image without a label file is background."""
     file, size = label_file(image), upright_size(image)
     boxes, classes = [], []
     for line in read_lines(file) if file.exists() else []:
         try:
             number, *values = map(float, line.split())
+            values = values[:4] if keypoints else values
             boxes.append(_corners(np.array(values)))
         except ValueError:
             raise UserError(
@@ -47,8 +48,11 @@ def read_yolo(image: Path, labels: Mapping[int, int]) -> Sample:
             ) from None
         if not number.is_integer() or int(number) not in labels:
             raise UserError(f"{file} has the class number {number:g}, which has no name; add it")
-        if max(values[:4]) > 2:
-            raise UserError(f"{file} has boxes in pixels; write them as fractions of the image")
+        if max(values) > 1.5:
+            raise UserError(
+                f"{file} has values above 1; write boxes as fractions of the image, not in pixels, "
+                "and for keypoints pass a data.yaml with kpt_shape"
+            )
         classes.append(labels[int(number)])
     corners = np.array(boxes).reshape(-1, 4) * (size * 2)
     difficult = np.zeros(len(classes), bool)

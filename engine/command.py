@@ -1,5 +1,6 @@
 """What `main_open_world.py` was asked to do, and the checks that need no torch."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +40,11 @@ class Command:
         "with --eval, also a folder of official files",
         "PATH",
     ] = None
-    output: Annotated[str | None, "gets task<N>/. Default: runs/<benchmark>/<method>", "DIR"] = None
+    output: Annotated[
+        str | None,
+        "gets task<N>/. Default: runs/<benchmark>/<method>, or with --teach the checkpoint's run",
+        "DIR",
+    ] = None
     download: Annotated[bool, "fetch the VOC and COCO archives that are missing"] = False
 
     def __post_init__(self) -> None:
@@ -69,5 +74,10 @@ class Command:
         return {"benchmark": benchmark} | dict(flags)
 
     def output_folder(self, flags: Mapping[str, Any]) -> Path:
+        if self.teach and self.checkpoint and not self.output:
+            start = Path(self.checkpoint)
+            folder = start if start.is_dir() else start.parent
+            if re.fullmatch(r"task\d+", folder.name):
+                return folder.parent
         benchmark, method = self.with_benchmark(flags)["benchmark"], flags.get("method", "o1o")
         return Path(self.output or f"runs/{benchmark_name(benchmark)}/{method}")

@@ -28,7 +28,7 @@ def _look_of(label: int, samples: list[Sample], backbone: Backbone, hardware: Ha
         )
         for s in fixed_sample([s for s in samples if label in s.labels], CROPS_OF_A_CLASS)
     ]
-    return np.asarray(np.concatenate(looks).mean(0))
+    return np.asarray(np.concatenate([np.zeros((1, backbone.general_layout[0])), *looks]).sum(0))
 
 
 def grouped(

@@ -89,7 +89,10 @@ def _queries_for(benchmark: Benchmark) -> int:
 
 def run_task(command: Command, flags: dict[str, Any], hardware: Hardware) -> None:
     task, start = _starting_point(command, flags)
-    flags = command.with_benchmark((_inherited(start, flags) if start else {}) | flags)
+    inherited = _inherited(start, flags) if start else {}
+    if command.teach:  # one lesson without replay must not make every later one forget
+        inherited.pop("replay", None)
+    flags = command.with_benchmark(inherited | flags)
     config, folder = make_config(flags, task), command.output_folder(flags) / f"task{task}"
     say(
         f"{flags['benchmark']}, task {task}: {config.model.method}, preset {config.run.preset}, "

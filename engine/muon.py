@@ -17,7 +17,7 @@ ADAMW_RMS = 0.2  # of a usual update, so that both take the same rate (Liu et al
 def orthogonalised(matrices: Tensor) -> Tensor:
     """(N, rows, columns), with rows <= columns: the same singular vectors, with values near 1."""
     a, b, c = NEWTON_SCHULZ
-    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    x: Tensor = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
     for _ in range(ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)

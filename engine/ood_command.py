@@ -51,8 +51,8 @@ class OodCommand:
 
 
 def finished_ood_runs(folder: Path) -> list[Path]:
-    """The folder if it is one; else those up to two levels below it."""
-    for patterns in (["checkpoint.pt"], ["*/checkpoint.pt", "*/*/checkpoint.pt"]):
+    """The folder if it is one; else those up to three levels below it."""
+    for patterns in (["checkpoint.pt"], ["*/" * depth + "checkpoint.pt" for depth in (1, 2, 3)]):
         runs = sorted(path.parent for pattern in patterns for path in folder.glob(pattern))
         configs = {
             run: read_json(run / "config.json") for run in runs if (run / "config.json").exists()

@@ -45,6 +45,10 @@ def fit_thresholds(
     for name in model.usable_scores:
         if (gamma := acceptance_cut(kept.scores(name).values)) is not None:
             model.score_cuts[model.score_names.index(name)] = gamma
+        else:
+            say(
+                f"no held-out detection reaches θ, so {name} has no γ and will call nothing unknown"
+            )
 
 
 def fit_scores(

@@ -23,15 +23,15 @@ class Prediction:
     def __init__(self, detector: Detector, output: Path, every: int, discover: bool) -> None:
         self.detector, self.output, self.every = detector, output, every
         self.discovery = Discovery() if discover else None
-        if discover:  # training has often seen these images, and teaching will
-            detector.hardware.place(detector.model)
         self.counts: Counter[str] = Counter()
         self.faults: list[UserError] = []  # of inputs: one must not cost the others their results
 
     def results(self, inputs: Sequence[Input]) -> Iterator[Result]:
+        videos = {path for *_, path in inputs if path.suffix.lower() in VIDEO_SUFFIXES}
+        if self.discovery and not videos:  # with the feature cache: teaching will need them again
+            self.detector.hardware.place(self.detector.model)
         for item in progress(inputs, "detecting", unit="file"):
-            is_video = item[2].suffix.lower() in VIDEO_SUFFIXES
-            yield from (self._video if is_video else self._picture)(*item)
+            yield from (self._video if item[2] in videos else self._picture)(*item)
         if not self.counts["images"] and self.faults:  # leave earlier results in place
             raise self.faults[0]
 

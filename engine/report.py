@@ -1,6 +1,7 @@
 """The evaluation stage: one pass over the images gives every scoring's metrics, and figures."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from models.deformable_detr import DeformableDETR
 from models.o1o import O1O
 from util.batch import Batch
 from util.distributed import agreed
+from util.errors import UserError
 from util.files import digest, write_json
 from util.process import is_first
 from util.structures import UNKNOWN, Array, Detections, Sample, relabelled
@@ -107,11 +109,10 @@ def _draw(
 
     row = max(range(len(samples)), key=variety)
     files = {t: folder.with_name(f"task{t}") / "detections.json" for t in range(1, task)}
-    by_task = {
-        earlier: read_detections(path, [samples[row]], classes)[0][0]
-        for earlier, path in files.items()
-        if path.exists()
-    }
+    by_task = {}
+    for earlier, path in files.items():
+        with suppress(UserError):  # it is absent, or of a run with other classes
+            by_task[earlier] = read_detections(path, [samples[row]], classes)[0][0]
     if by_task:
         by_task[task] = seen[row].by_scoring[scoring]
         draw_across_tasks(figures / "across_tasks.png", samples[row], by_task)

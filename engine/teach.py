@@ -39,10 +39,10 @@ SAME_OBJECT_IOU = 0.4
 
 
 def read_lesson(
-    path: Path, start: Checkpoint[Config], subset: bool
+    path: Path, start: Checkpoint[Config], benchmark: Benchmark
 ) -> tuple[ClassSplit, list[Sample]]:
     """The run's known classes and the file's new ones, and the file's training images."""
-    dataset, old = OwnDataset(path, subset, needs_test=False), start.classes
+    dataset, old = OwnDataset(path, benchmark.subset, needs_test=False), start.classes
     say(dataset.summary())
     own = dataset.classes
     known = old.extended(start.task, own, ())
@@ -54,7 +54,13 @@ def read_lesson(
     if not new:
         raise UserError(f"{start.path} knows every class in {path}; name a new one")
     classes = old.extended(start.task, own, new)
-    samples = relabelled(dataset.splits["train"], own, classes)
+    tested = {sample.path.resolve() for sample in benchmark.test()}
+    samples = [sample for sample in dataset.splits["train"] if sample.path.resolve() not in tested]
+    if skipped := len(dataset.splits["train"]) - len(samples):
+        say(f"  {skipped:,} of them are {benchmark.name}'s test images, and are not trained on")
+    if lost := [label for label in new if not any(label in s.labels for s in samples)]:
+        raise UserError(f"{path} shows {own.names[lost[0]]!r} only in test images; add others")
+    samples = relabelled(samples, own, classes)
     # An id of its own: the same picture may be an exemplar, or another may have its name.
     prefix = f"task{start.task + 1}/"
     return classes, [replace(s.only(range(classes.unknown)), id=prefix + s.id) for s in samples]
@@ -135,7 +141,7 @@ def teach(
     hardware: Hardware,
     folder: Path,
 ) -> Checkpoint[Config]:
-    task, (classes, given) = start.task + 1, read_lesson(lesson, start, config.data.subset)
+    task, (classes, given) = start.task + 1, read_lesson(lesson, start, benchmark)
     claim(folder, task_identity(config, classes, task, given, start))
     if agreed((folder / FILE_NAME).exists()):
         say(f"{folder} is already trained")
@@ -184,6 +190,7 @@ def teach(
     if is_first():
         record = provenance(config, config.train_later.batch_size, given, hardware)
         record |= {"cue": "the earlier detector", "geometry": "none", "taught": lesson.name}
-        state = model.state_dict(), moments, [s for s in labelled if s.id in kept], record
+        unused = [] if exemplars else relabelled(start.exemplars or [], start.classes, classes)
+        state = model.state_dict(), moments, unused + [s for s in labelled if s.id in kept], record
         Checkpoint(folder / FILE_NAME, config, flags, model.classes, task, *state).save()
     return load_checkpoint(tidy(folder))

@@ -41,7 +41,7 @@ class Normalize(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         # Whole rows at once: a last axis of 3 does not vectorise.
         mean, deviation = self.statistics.repeat(1, batch.images.shape[2])
-        pixels = (batch.images.flatten(2) - mean).div_(deviation).unflatten(2, (-1, 3))
+        pixels: Tensor = (batch.images.flatten(2) - mean).div_(deviation).unflatten(2, (-1, 3))
         if batch.padded:
             pixels = pixels.masked_fill(padding_mask(batch)[..., None], 0)
         return pixels.permute(0, 3, 1, 2)

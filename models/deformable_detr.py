@@ -114,11 +114,10 @@ class DeformableDETR(nn.Module):
     ) -> tuple[Tensor, Tensor, Cells | None]:
         padding = padding_mask(batch) if batch.padded else None
         tokens, levels = self.encoder(self.features(batch), padding)
-        if self.dense is None:
-            return *self.decoder(tokens, levels, noised), None
-        cells = self.dense(tokens, levels)
-        start = self.dense.queries(cells, self.config.queries)
-        return *self.decoder(tokens, levels, noised, start), cells
+        cells = self.dense(tokens, levels) if self.dense else None
+        start = [self.dense.queries(cells, self.config.queries)] if self.dense and cells else []
+        queries, boxes = self.decoder(tokens, levels, noised, *start)
+        return queries, boxes, cells
 
     def heads(self, queries: Tensor, boxes: Tensor) -> Outputs:
         outputs = {"queries": queries, "boxes": boxes}

@@ -5,9 +5,20 @@ import sys
 from pathlib import Path
 from typing import get_args
 
+import main_ood
+import main_open_world
 from datasets.folder import benchmark_name, default_benchmark
 from engine.ood_command import finished_ood_runs
 from models.ood_config import OodMethod
+from util.errors import UserError
+
+
+def _takes(program: str, argv: list[str]) -> bool:
+    try:
+        (main_ood if program == "ood" else main_open_world).get_parser().parse_args(argv)
+    except UserError:
+        return False
+    return True
 
 
 def programs(argv: list[str]) -> list[str]:
@@ -30,7 +41,10 @@ def programs(argv: list[str]) -> list[str]:
 
     has_ood = bool(finished_ood_runs(folder("voc", "")))
     has_tasks = any(folder("mowod", "o1o").glob("task*/checkpoint.pt"))
-    return ["open_world"] * (has_tasks or not has_ood) + ["ood"] * has_ood
+    found = ["open_world"] * (has_tasks or not has_ood) + ["ood"] * has_ood
+    return [
+        name for name in found if len(found) == 1 or "--help" in argv or _takes(name, argv)
+    ] or found
 
 
 if __name__ == "__main__":

@@ -200,6 +200,18 @@ def test_known_objects_are_labelled_in_the_lesson_and_an_interruption_changes_no
     assert same_weights(tmp_path / "whole/task2", tmp_path / "broken/task2")
 
 
+def test_test_images_are_never_taught_and_one_lesson_without_replay_loses_no_exemplar(
+    run_copy, tmp_path
+):
+    start, path = load_checkpoint(run_copy / "task2"), lesson(tmp_path, "bolt")
+    content = read(path)
+    content["images"][0]["file_name"] = str(read_scenes("test", 1)[0].path)
+    path.write_text(json.dumps(content))
+    open_world("--teach", path, "--checkpoint", start.path, "--no-replay")
+    taught = load_checkpoint(run_copy / "task3")
+    assert taught.provenance["images"] == 2 and len(taught.exemplars) == len(start.exemplars) + 2
+
+
 def test_true_boxes_beat_detections_which_beat_pseudo_labels():
     old, new = (ClassSplit(names, names, (len(names),)) for names in (("a",), ("a", "b")))
     boxes = np.array([[0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 50, 10.0], [60, 0, 70, 10]])

@@ -64,7 +64,7 @@ def test_run_eval_chooses_the_program(ood_runs, trained, tmp_path, monkeypatch):
     shutil.copytree(ood_runs, "runs/scenes")
     assert programs([]) == ["ood"]
     shutil.copytree(trained, "runs/scenes/o1o")
-    assert programs([]) == ["open_world", "ood"]
+    assert programs([]) == ["open_world", "ood"] and programs(["--scoring=paper"]) == ["open_world"]
 
 
 def test_objects_under_the_stored_threshold_are_unknown(ood_runs, tmp_path, capsys):

@@ -92,6 +92,16 @@ def objects_of(path, split="train"):
     }
 
 
+def in_subfolders(root):
+    """With other pictures of the same names in a folder that no annotation is for."""
+    for old, new in (("Annotations", "annotations/train"), ("JPEGImages", "images/train")):
+        (root / old).rename(root / "moving")
+        (root / new).parent.mkdir()
+        (root / "moving").rename(root / new)
+    write_noise(root / "images/unused/000005.jpg", np.random.default_rng(0), (9, 9))
+    return root
+
+
 def described(path, text):
     path.write_text(text, "utf-8")
     return path
@@ -106,6 +116,8 @@ def described(path, text):
         ).parents[1],
         write_voc,
         lambda root: write_voc(root) / "Annotations",
+        lambda root: in_subfolders(write_voc(root)),
+        lambda root: described(write_yolo(root / "inner").with_name("a.yaml"), "train: inner"),
         write_yolo,
         lambda root: write_yolo(root) / "images",
         lambda root: write_yolo(root, "all", "all"),
@@ -154,6 +166,28 @@ def test_splits_are_honoured_and_never_overlap(tmp_path):
         write_coco(tmp_path / split / "a.json")
     assert "train/1234" in objects_of(tmp_path / "train/a.json")
     assert "valid/1234" in objects_of(tmp_path, "test")
+
+
+def test_a_rare_class_is_never_held_out_and_a_wrong_picture_never_taken(tmp_path):
+    for rare in "abcde":
+        boxes = {stem: [("cat" if stem == rare else "dog", (1, 1, 9, 9))] for stem in "abcde"}
+        assert OwnDataset(write_coco(tmp_path / "a.json", boxes)).classes.task_sizes == (2, 0)
+    content = read(tmp_path / "a.json")
+    for image in content["images"]:
+        image["file_name"] = f"/gone/{image['id']}/a.jpg"
+    (tmp_path / "a.json").write_text(json.dumps(content))
+    with pytest.raises(UserError, match="only one image of that name"):
+        OwnDataset(tmp_path / "a.json")
+    samples = OwnDataset(in_subfolders(write_voc(tmp_path / "voc")), False, False).splits["train"]
+    assert {sample.path.parent.name for sample in samples} == {"train"}
+
+
+def test_a_pose_gives_its_box_and_an_unlabelled_test_folder_is_left_out(tmp_path):
+    (write_yolo(tmp_path) / "labels/1234.txt").write_text("0 .5 .5 .25 .5 .4 .4 2 .6 .6 2")
+    write_noise(tmp_path / "more/a.png", np.random.default_rng(0))
+    path = described(tmp_path / "data.yaml", "train: images\ntest: more\nkpt_shape: [2, 3]")
+    assert objects_of(path)["1234"] == [("dog", (24, 12, 40, 36))]
+    assert list(OwnDataset(path, needs_test=False).splits) == ["train"]
 
 
 def test_faulty_boxes_are_mended_or_dropped_and_counted(tmp_path):
@@ -258,6 +292,7 @@ def test_planned_tasks_grow_the_model_and_later_classes_do_not_leak(tmp_path, ca
     }
     assert same_weights(train("first", BOXES), train("second", moved))
     assert oddspot.load(tmp_path / "first/task1").names == ("dog",)
+    assert load_checkpoint(tmp_path / "first/task1").classes.category_ids == (1, 3)  # cat is 2
     assert oddspot.load(train("first", BOXES, 2)).names == ("dog", "cat")
     flags = ["--task=3", "--output", tmp_path / "first"]
     assert "last task" in error_of(capsys, main_open_world.main, *flags)

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 from util.errors import UserError, first_line
 
 MAX_PIXELS = 120_000_000
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".avif", ".bmp", ".tif", ".tiff", ".webp")
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mpg", ".mpeg")
 
 # Pillow warns from 89 million pixels on; MAX_PIXELS is the limit that we state and enforce.
@@ -117,7 +117,9 @@ def find_inputs(inputs: Sequence[Path], skipped: Sequence[Path]) -> list[tuple[s
         root = Path(os.path.abspath(given))  # noqa: PTH100 - a link keeps its own name
         found = [
             path
-            for path in images_under(root, IMAGE_SUFFIXES + VIDEO_SUFFIXES)
+            for path in images_under(
+                root, (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".heic")
+            )  # the last, to name it as unreadable
             if not any(map(path.parent.resolve().is_relative_to, skipped))
         ]
         if root.is_dir() and not found:

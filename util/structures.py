@@ -39,6 +39,7 @@ class ClassSplit:
     aliases: tuple[tuple[str, str], ...] = ()  # (another spelling, name)
     superclass_order: tuple[str, ...] = ()  # where it is not that of their first classes
     ids: tuple[int, ...] = ()  # a user's own category ids, where they are not the indices
+    unknown_id: int = 0  # above those of the dataset's other classes too
 
     @property
     def unknown(self) -> int:
@@ -67,7 +68,7 @@ class ClassSplit:
     def category_ids(self) -> tuple[int, ...]:
         """Each label's id in a results file, with unknown's last."""
         ids = self.ids or tuple(range(self.unknown))
-        return (*ids, max(ids, default=-1) + 1)
+        return (*ids, max(self.unknown_id, max(ids, default=-1) + 1))
 
     def extended(self, tasks: int, other: "ClassSplit", labels: Sequence[int]) -> "ClassSplit":
         """The classes of the first `tasks` tasks, and then those of `other` as one task more."""
@@ -82,6 +83,7 @@ class ClassSplit:
             (*self.task_sizes[:tasks], len(labels)),
             tuple(alias for alias in self.aliases if alias[1] in names),
             ids=tuple(ids),
+            unknown_id=max(self.category_ids[-1] if tasks else 0, other.category_ids[-1]),
         )
 
     @cached_property
