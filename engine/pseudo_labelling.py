@@ -101,10 +101,16 @@ def _proposals(
 
 
 def _single(segments: Proposals, sample: Sample) -> Proposals:
-    """Without those around several known objects, which are their crowd or their background."""
+    """Without those around several known objects, which are their crowd, and without parts of a
+    known object or of a better segment."""
     centres = (sample.boxes[:, :2] + sample.boxes[:, 2:]) / 2
-    around = (segments.boxes[:, None, :2] < centres) & (centres < segments.boxes[:, None, 2:])
-    kept = np.asarray(around.all(-1)).sum(1) < 3
+    wholes, kept = sample.boxes, []
+    for row, box in enumerate(segments.boxes):
+        crowd = ((box[:2] < centres) & (centres < box[2:])).all(1).sum() >= 3
+        shared = np.minimum(box[2:], wholes[:, 2:]) - np.maximum(box[:2], wholes[:, :2])
+        if not crowd and shared.clip(0).prod(1).max(initial=0) < 0.7 * (box[2:] - box[:2]).prod():
+            wholes = np.vstack([wholes, box])
+            kept.append(row)
     return Proposals(segments.boxes[kept], segments.scores[kept])
 
 

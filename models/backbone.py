@@ -125,8 +125,8 @@ class ResNet(Backbone):
         return maps
 
 
-def _unit(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
-    conv = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+def _unit(inputs: int, outputs: int, stride: int = 1, dilation: int = 1) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, 3, stride, dilation, dilation, bias=False)
     return nn.Sequential(conv, nn.GroupNorm(4, outputs), nn.ReLU(inplace=True))
 
 
@@ -159,7 +159,7 @@ class Dinov2(Backbone):
         self.name, self.body = name, PatchFeatures(name, fine_tune)
         self.channels, self.strides, self.taps = [width], [PATCH], [(self.body.width, PATCH)] * 2
         first = nn.Sequential(nn.Conv2d(2 * self.body.width, width, 1), nn.GroupNorm(4, width))
-        self.neck = nn.ModuleList([first, *(_unit(width, width) for _ in range(3))])
+        self.neck = nn.ModuleList([first, *(_unit(width, width, 1, reach) for reach in (1, 2, 4))])
 
     def forward(self, x: Tensor, taps: Taps = None, sizes: Tensor | None = None) -> list[Tensor]:
         patches = self.body(pad_to_multiple(x, PATCH), sizes)

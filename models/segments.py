@@ -8,30 +8,63 @@ from util.structures import Array
 COMPONENTS = 48  # of the features; fewer make the clustering faster
 USUAL_CELLS = 768
 LEAST_FILL = 0.45  # of its box: the background between objects fills less
-KEPT = 50
+LEAST_CELLS, KEPT = 12, 50
 
 
 def _principal(cells: Array) -> Array:
-    """Unit vectors, less their mean, on about their first principal axes."""
-    cells = cells / np.linalg.norm(cells, axis=1, keepdims=True).clip(1e-6)
+    """Less their mean, on about their first principal axes."""
     cells = cells - cells.mean(0)
     axes = cells.T @ np.random.default_rng(0).standard_normal((len(cells), COMPONENTS), np.float32)
     return np.asarray(cells @ np.linalg.qr(cells.T @ (cells @ axes))[0])
 
 
-def object_segments(features: Array) -> tuple[Array, Array]:
-    """From an (h, w, C) map: corners as fractions of it, and each one's chance to be an object.
+def _unit(vectors: Array) -> Array:
+    return np.asarray(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-6))
 
-    Every node of Ward's tree is a candidate. A good one is large, unlike the image as a whole, not
-    long and thin, and away from the border.
-    """
+
+def _foreground(features: Array) -> Array:
+    """(h, w) mask. It starts at the cells least like the border, and grows to those like them."""
+    border = np.concatenate([features[0], features[-1], features[1:-1, 0], features[1:-1, -1]])
+    likeness = np.sort((features @ border.T).clip(0))[..., -(len(border) // 4 + 1) :].mean(-1)
+    mask = likeness < likeness.min() + 0.3 * np.ptp(likeness)
+    for _ in range(2):
+        if mask.any() and not mask.all():
+            mask = features @ (_unit(features[mask].mean(0)) - _unit(features[~mask].mean(0))) > 0
+    return np.asarray(mask)
+
+
+def object_segments(features: Array) -> tuple[Array, Array]:
+    """From an (h, w, C) map: corners as fractions of it, and scores. Whole patches of foreground
+    come first, and then smaller segments."""
+    from scipy import ndimage
+
+    height, width, _ = features.shape
+    if height * width < LEAST_CELLS:
+        return np.zeros((0, 4)), np.zeros(0)
+    mask = _foreground(features := _unit(features))
+    patches = ndimage.label(mask)[0]
+    sizes = np.bincount(patches.ravel())[1:]
+    wholes = np.array(
+        [[x.start, y.start, x.stop, y.stop] for y, x in ndimage.find_objects(patches)]
+    )
+    wholes, sizes = wholes.reshape(-1, 4)[sizes >= LEAST_CELLS], sizes[sizes >= LEAST_CELLS]
+    boxes, scores = _ward_segments(features)
+    boxes = np.concatenate([wholes, boxes]) / (width, height, width, height)
+    scores = np.concatenate([0.5 + 0.5 * sizes / mask.sum().clip(1), scores / 2])
+    order = np.argsort(-scores, kind="stable")
+    return boxes[order], scores[order]
+
+
+def _ward_segments(features: Array) -> tuple[Array, Array]:
+    """Nodes of Ward's tree, in cells. A good one is large, unlike the image as a whole, not long
+    and thin, and away from the border."""
     from sklearn.cluster import ward_tree  # slow to import
     from sklearn.feature_extraction.image import grid_to_graph
 
     height, width, _ = features.shape
     cells = _principal(features.reshape(height * width, -1))
-    if (count := len(cells)) < 4:
-        return np.zeros((0, 4)), np.zeros(0)
+    count = len(cells)
+    cells /= np.sqrt(np.square(cells).sum() / count) + 1e-6  # a uniform image has odd parts too
     merges = ward_tree(cells, connectivity=grid_to_graph(height, width))[0]
     sums = np.pad(np.c_[cells, np.ones(count)], ((0, count - 1), (0, 0)))
     rows, columns = np.divmod(np.arange(len(sums)), width)
@@ -43,14 +76,15 @@ def object_segments(features: Array) -> tuple[Array, Array]:
         )
     sums, boxes = sums[count:-1], np.abs(reach[count:-1])
     size, sides = sums[:, -1], boxes[:, 2:] - boxes[:, :2]
+    borders = (boxes == (0, 0, width, height)).sum(1)
     logits = (
         3.1 * np.log(np.linalg.norm(sums[:, :-1], axis=1) / size + 1e-3)
         + 1.8 * np.log(size * USUAL_CELLS / count)
         - np.abs(np.log(sides[:, 0] / sides[:, 1]))
-        - 0.2 * (boxes == (0, 0, width, height)).sum(1)
-        - 7
+        - 0.2 * borders
+        - 8
     )
-    solid = np.flatnonzero(size >= LEAST_FILL * sides.prod(1))
+    solid = np.flatnonzero((size >= LEAST_FILL * sides.prod(1)) & (borders < 2))
     best = solid[np.argsort(-logits[solid], kind="stable")[: 4 * KEPT]]
     best = best[suppress(boxes[best], 0.7)][:KEPT]
-    return boxes[best] / (width, height, width, height), 1 / (1 + np.exp(-logits[best]))
+    return boxes[best], 1 / (1 + np.exp(-logits[best]))
