@@ -5,11 +5,19 @@ import torch
 from PIL import Image
 
 from engine.devices import Hardware
-from models.backbone import RGB_STATISTICS, Backbone, TinyNet
+from models.backbone import RGB_STATISTICS, Backbone, Normalize, TinyNet
+from util.batch import Batch
 from util.structures import Array
 
 SIDE, TINY_SIDE = 112, 32  # of a crop: about the size at which each backbone has seen objects
 AT_ONCE = 32
+
+
+def general_maps(backbone: Backbone, batch: Batch) -> Array:
+    """(B, h, w, C), of an unpadded batch."""
+    taps: list[torch.Tensor] = []
+    maps = backbone(Normalize().to(batch.images.device)(batch), taps)
+    return backbone.general_map(maps, taps).float().permute(0, 2, 3, 1).cpu().numpy()
 
 
 def describe_boxes(

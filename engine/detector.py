@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from datasets.loader import collate
 from datasets.transforms import for_inference
-from engine.appearance import describe_boxes
+from engine.appearance import describe_boxes, general_maps
 from engine.build import restore_model, restore_ood_model
 from engine.calibration import shown
 from engine.checkpoint import Checkpoint, open_checkpoint
@@ -21,7 +21,9 @@ from engine.devices import Hardware
 from engine.infer import to_detections
 from engine.ood_config import OodConfig
 from engine.ood_detection import ood_detections, shown_ood
+from models.segments import foreground_boxes
 from util.batch import Batch
+from util.boxes import iou
 from util.config import override_sections
 from util.draw import draw_detections, load_font
 from util.errors import UserError
@@ -104,6 +106,17 @@ class Detector:
         """(N, D) at unit length: what each box of an upright RGB image looks like."""
         return describe_boxes(self.model.backbone, image, boxes, self.hardware)
 
+    def wholeness(self, image: Image.Image, boxes: Array) -> Array:
+        """(N,): each box's IoU with a patch of foreground. Parts and background have little."""
+        with torch.no_grad(), self.hardware.autocast():
+            (features,) = general_maps(self.model.backbone, self._batch(image)[0])
+        patches = foreground_boxes(features)[0] * (image.size * 2)
+        return np.asarray(iou(boxes[:, None], patches).max(1, initial=0))
+
+    def _batch(self, image: Image.Image) -> tuple[Batch, Sample]:
+        sample = Sample("", Path(), image.size)
+        return collate([for_inference(image, sample, self.images)]).to(self.hardware.device), sample
+
     @overload
     def __call__(self, image: Picture) -> Detections: ...
     @overload
@@ -115,10 +128,8 @@ class Detector:
         if isinstance(image, list | tuple):
             return [self(item) for item in image]
         upright = _upright_rgb(image)
-        sample = Sample("", Path(), upright.size)
-        batch = collate([for_inference(upright, sample, self.images)]).to(self.hardware.device)
         with torch.no_grad(), self.hardware.autocast():
-            found = self._find(batch, sample, self.min_score)
+            found = self._find(*self._batch(upright), self.min_score)
         if self.min_score != 0:
             found = replace(
                 found, boxes=found.boxes.clip(0, np.array(upright.size * 2, np.float32))

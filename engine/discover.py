@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from scipy.cluster.hierarchy import fcluster, linkage
+from scipy.spatial.distance import pdist
 
 from util.boxes import corner_and_size
 from util.files import write_json, write_text
@@ -17,6 +19,7 @@ from util.structures import Array
 
 MOST_OBJECTS = 3000  # the best-scoring ones; it bounds the memory and the page
 THUMBNAIL = 112
+SMALLEST_GROUP, WHOLE_IOU, LEAST_REACH = 4, 0.5, 0.2
 PAGE, GROUPS = "discover.html", "discovered.json"
 
 
@@ -28,26 +31,31 @@ class Candidate:
     size: tuple[int, int] = field(compare=False)
     box: Array = field(compare=False)
     look: Array = field(compare=False)
+    wholeness: float = field(compare=False)
     thumbnail: str = field(compare=False)  # a JPEG, in base 64
 
 
-def group_by_looks(looks: Array, scores: Array) -> tuple[list[Array], Array]:
-    """Each group's rows, the best group and its most typical rows first; and the rows of none."""
-    from sklearn.cluster import HDBSCAN  # slow to import
+def group_by_looks(looks: Array, scores: Array, wholeness: Array) -> tuple[list[Array], Array]:
+    """Each group's rows, the best group and its most typical rows first; and the rows of none.
 
-    smallest = int(np.clip(len(looks) // 100, 3, 8))
-    labels = np.full(len(looks), -1)
-    if len(looks) > smallest:
-        labels = HDBSCAN(smallest, min(smallest, 4), copy=True).fit_predict(looks)
-        labels += labels.max() < 0  # objects that are all alike form one group
-    ranked = []
-    for label in range(labels.max(initial=-1) + 1):
-        rows = np.flatnonzero(labels == label)
-        likeness = looks[rows] @ looks[rows].mean(0)
-        worth = scores[rows].mean() * likeness.mean() * np.log(len(rows))
-        ranked.append((worth, rows[np.argsort(-likeness, kind="stable")]))
+    Whole objects are grouped apart from the rest: a part looks like its object, but its box would
+    teach the wrong thing.
+    """
+    ranked, others = [], np.ones(len(looks), bool)
+    for pool in map(np.flatnonzero, (wholeness > WHOLE_IOU, wholeness <= WHOLE_IOU)):
+        if len(pool) < SMALLEST_GROUP:
+            continue
+        # By the folder's own variety: cells under a microscope all look much alike.
+        reach = max(0.8 * np.median(1 - looks @ looks.T), LEAST_REACH)
+        distances = pdist(looks[pool], "sqeuclidean") / 2  # 1 - cosine
+        labels = fcluster(linkage(distances, "average"), reach, "distance")
+        for label in np.flatnonzero(np.bincount(labels) >= SMALLEST_GROUP):
+            rows = pool[labels == label]
+            likeness, others[rows] = looks[rows] @ looks[rows].mean(0), False
+            worth = scores[rows].mean() * (0.2 + wholeness[rows].mean()) * np.log(len(rows))
+            ranked.append((worth, rows[np.argsort(-likeness, kind="stable")]))
     ranked.sort(key=lambda group: -group[0])
-    return [rows for _, rows in ranked], np.flatnonzero(labels < 0)
+    return [rows for _, rows in ranked], np.flatnonzero(others)
 
 
 def _thumbnail(image: Image.Image, box: Array) -> str:
@@ -68,11 +76,19 @@ class Discovery:
         return scores > (self.best[0].score if len(self.best) == MOST_OBJECTS else 0)
 
     def add(
-        self, path: Path, image: Image.Image, boxes: Array, scores: Array, looks: Array
+        self,
+        path: Path,
+        image: Image.Image,
+        boxes: Array,
+        scores: Array,
+        looks: Array,
+        wholeness: Array,
     ) -> None:
-        for box, score, look in zip(boxes, scores.tolist(), looks, strict=True):
+        for box, score, look, whole in zip(boxes, scores.tolist(), looks, wholeness, strict=True):
             self.seen += 1
-            found = Candidate(score, self.seen, path, image.size, box, look, _thumbnail(image, box))
+            found = Candidate(
+                score, self.seen, path, image.size, box, look, whole, _thumbnail(image, box)
+            )
             (heapq.heappushpop if len(self.best) == MOST_OBJECTS else heapq.heappush)(
                 self.best, found
             )
@@ -80,10 +96,10 @@ class Discovery:
     def write(self, folder: Path, known: tuple[str, ...]) -> int:
         """Writes the page and the COCO file, and returns the number of groups."""
         objects = sorted(self.best, reverse=True)
-        looks, scores = (
-            np.array([getattr(o, name) for o in objects]) for name in ("look", "score")
+        traits = (
+            np.array([getattr(o, name) for o in objects]) for name in ("look", "score", "wholeness")
         )
-        groups, others = group_by_looks(looks, scores)
+        groups, others = group_by_looks(*traits)
         names = [f"group {number + 1}" for number in range(len(groups))] + ["ungrouped"]
         members = [[objects[row] for row in rows] for rows in (*groups, others)]
         coco = _as_coco(dict(zip(names, members, strict=True)))

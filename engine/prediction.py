@@ -73,8 +73,12 @@ class Prediction:
         if self.discovery:
             is_unknown = found.labels == found.classes.unknown
             new = found.select(is_unknown & self.discovery.wants(found.scores))
-            if len(new) and not is_saved:  # teaching will need the frame
-                save_picture(path, image)
-            looks = self.detector.describe(image, new.boxes)
-            self.discovery.add(path, image, new.boxes, new.scores, looks)
+            if len(new):
+                if not is_saved:  # teaching will need the frame
+                    save_picture(path, image)
+                traits = (
+                    self.detector.describe(image, new.boxes),
+                    self.detector.wholeness(image, new.boxes),
+                )
+                self.discovery.add(path, image, new.boxes, new.scores, *traits)
         return found

@@ -14,6 +14,7 @@ from datasets.pseudo_labels import (
     with_pseudo_labels,
     write_proposals,
 )
+from engine.appearance import general_maps
 from engine.config import Config
 from engine.devices import Hardware
 from engine.infer import infer
@@ -118,11 +119,7 @@ def _segments(
     detector: DeformableDETR, samples: list[Sample], config: Config, hardware: Hardware
 ) -> list[Proposals]:
     def propose(batch: Batch, group: Sequence[Sample]) -> list[Proposals]:
-        taps: list[torch.Tensor] = []
-        general = detector.backbone.general_map(
-            detector.backbone(detector.normalize(batch), taps), taps
-        )
-        found = map(object_segments, general.float().permute(0, 2, 3, 1).cpu().numpy())
+        found = map(object_segments, general_maps(detector.backbone, batch))
         return [
             _single(Proposals(boxes * (s.size * 2), scores), s)
             for (boxes, scores), s in zip(found, group, strict=True)

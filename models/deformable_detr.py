@@ -22,7 +22,7 @@ from models.criterion import (
     to_corners,
 )
 from models.denoising import noised_queries, own_targets
-from models.dense import Cells, DenseQueries
+from models.dense import Cells, DenseQueries, without_duplicates
 from models.layers import MLP, PRIOR_LOGIT, classifier
 from models.transformer import AnchorDecoder, Encoder, PointDecoder, clones
 from util.batch import Batch, Targets
@@ -205,6 +205,12 @@ class DeformableDETR(nn.Module):
         scores, pairs = scores.topk(min(max(TOP_DETECTIONS, self.config.queries), scores.shape[1]))
         queries, labels = pairs // (self.known + 1), pairs % (self.known + 1)
         boxes = to_corners(outputs["boxes"]).take_along_dim(queries[..., None], 1)
+        if self.dense:
+            scores, order = without_duplicates(boxes, scores, labels).topk(scores.shape[1])
+            boxes, labels = (
+                boxes.gather(1, order[..., None].expand_as(boxes)),
+                labels.gather(1, order),
+            )
         return boxes, scores, torch.where(labels == self.known, self.classes.unknown, labels)
 
     def detect(self, batch: Batch, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:

@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from models.config import LossConfig
 from models.criterion import giou
 from models.layers import MLP, Linear, classifier
+from models.regions import iou
 from models.transformer import Levels
 from util.batch import Targets
 
 SPREAD = 0.1  # the deviation of an object's bump, as a share of its size
+DUPLICATE_IOU = 0.5
 USUAL_SIDE = 4  # of a box, in cells
 
 
@@ -34,6 +36,14 @@ class Cells(NamedTuple):
     @property
     def inside(self) -> Tensor:
         return (self.centres < 1).all(-1)
+
+
+def without_duplicates(corners: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
+    """Lowers the score of a box that repeats a better one of its class; the best come first. A
+    large object has several peaks, and a short run does not teach the decoder to drop them."""
+    overlaps = iou(corners[:, :, None], corners[:, None]) * (labels[:, :, None] == labels[:, None])
+    worst = overlaps.triu(1).amax(1)
+    return scores * (1 - worst * (worst > DUPLICATE_IOU))
 
 
 class DenseQueries(nn.Module):

@@ -1,6 +1,7 @@
 """`--cue features` (ours): boxes around groups of neighbouring cells with like features."""
 
 import numpy as np
+from scipy import ndimage
 
 from util.boxes import suppress
 from util.structures import Array
@@ -33,24 +34,24 @@ def _foreground(features: Array) -> Array:
     return np.asarray(mask)
 
 
-def object_segments(features: Array) -> tuple[Array, Array]:
-    """From an (h, w, C) map: corners as fractions of it, and scores. Whole patches of foreground
-    come first, and then smaller segments."""
-    from scipy import ndimage
-
-    height, width, _ = features.shape
-    if height * width < LEAST_CELLS:
-        return np.zeros((0, 4)), np.zeros(0)
-    mask = _foreground(features := _unit(features))
+def foreground_boxes(features: Array) -> tuple[Array, Array]:
+    """From an (h, w, C) map: each patch of foreground's corners as fractions, and its share."""
+    mask = _foreground(_unit(features))
     patches = ndimage.label(mask)[0]
     sizes = np.bincount(patches.ravel())[1:]
-    wholes = np.array(
-        [[x.start, y.start, x.stop, y.stop] for y, x in ndimage.find_objects(patches)]
-    )
-    wholes, sizes = wholes.reshape(-1, 4)[sizes >= LEAST_CELLS], sizes[sizes >= LEAST_CELLS]
-    boxes, scores = _ward_segments(features)
-    boxes = np.concatenate([wholes, boxes]) / (width, height, width, height)
-    scores = np.concatenate([0.5 + 0.5 * sizes / mask.sum().clip(1), scores / 2])
+    boxes = np.array([[x.start, y.start, x.stop, y.stop] for y, x in ndimage.find_objects(patches)])
+    large = sizes >= LEAST_CELLS
+    return boxes.reshape(-1, 4)[large] / (mask.shape[::-1] * 2), sizes[large] / max(mask.sum(), 1)
+
+
+def object_segments(features: Array) -> tuple[Array, Array]:
+    """Corners as fractions, and scores: whole patches of foreground, and then smaller segments."""
+    if features[..., 0].size < LEAST_CELLS:
+        return np.zeros((0, 4)), np.zeros(0)
+    wholes, shares = foreground_boxes(features)
+    boxes, scores = _ward_segments(_unit(features))
+    boxes = np.concatenate([wholes, boxes / (features.shape[1::-1] * 2)])
+    scores = np.concatenate([(1 + shares) / 2, scores / 2])
     order = np.argsort(-scores, kind="stable")
     return boxes[order], scores[order]
 

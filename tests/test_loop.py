@@ -100,16 +100,24 @@ def looks_around(centres, count, rng):
 def test_groups_are_pure_and_the_best_comes_first(kinds):
     looks = looks_around(np.eye(64)[:kinds], 12, np.random.default_rng(0))
     kind = np.repeat(np.arange(kinds), 12)
-    groups, others = discover.group_by_looks(looks, 0.1 + 0.3 * kind)
+    groups, others = discover.group_by_looks(looks, 0.1 + 0.3 * kind, np.zeros(len(kind)))
     assert all(len(set(kind[rows])) == 1 for rows in groups) and len(others) < 6 * kinds
     assert list(dict.fromkeys(kind[rows[0]] for rows in groups)) == list(range(kinds))[::-1]
+
+
+def test_whole_objects_are_grouped_apart_from_their_parts_and_come_first():
+    looks = looks_around(np.eye(64)[:1], 12, np.random.default_rng(0))
+    groups, _ = discover.group_by_looks(looks, np.ones(12), np.repeat([0.2, 0.8], [7, 5]))
+    assert [sorted(rows) for rows in groups] == [[*range(7, 12)], [*range(7)]]
 
 
 def test_discovery_keeps_the_best_objects_and_copes_with_none(tmp_path, monkeypatch):
     monkeypatch.setattr(discover, "MOST_OBJECTS", 2)
     discovery, boxes = discover.Discovery(), np.tile([0.0, 0, 9, 9], (3, 1))
     assert discovery.write(tmp_path, ()) == 0
-    discovery.add(tmp_path, Image.new("RGB", (9, 9)), boxes, np.array([0.5, 0.2, 0.9]), np.eye(3))
+    discovery.add(
+        tmp_path, Image.new("RGB", (9, 9)), boxes, np.array([0.5, 0.2, 0.9]), np.eye(3), np.ones(3)
+    )
     discovery.write(tmp_path, ())
     assert [item["score"] for item in read(tmp_path / discover.GROUPS)["annotations"]] == [0.9, 0.5]
 
@@ -122,7 +130,7 @@ def test_the_page_from_opening_it_to_the_saved_file(tmp_path):
     for row, look in enumerate(looks):
         picture.save(path := tmp_path / f"{HOSTILE}{row}.png")
         box = np.array([[row, 2, 60, 70.0]])
-        discovery.add(path, picture, box, np.array([0.9 - row // 5 / 5]), look[None])
+        discovery.add(path, picture, box, np.array([0.9 - row // 5 / 5]), look[None], [1])
     assert discovery.write(tmp_path, (f"</script>{HOSTILE}",)) == 4
 
     with sync_playwright() as playwright:
