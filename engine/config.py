@@ -65,6 +65,7 @@ class RunConfig:
 class ReplayConfig:
     replay: Annotated[bool, "after a later task's training, fine-tune on exemplars"] = True
     exemplars: Annotated[int, "keep this many of a class's best objects, and of its worst"] = 25
+    keep_all: Annotated[int, "a task with up to this many images keeps them all as exemplars"] = 0
     replay_caps: Annotated[tuple[int, ...], "the most replay images after each task"] = (
         850,
         1743,
@@ -78,6 +79,7 @@ class ReplayConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "exemplars replay_caps")
+        require_at_least_zero(self, "keep_all")
 
 
 @dataclass(frozen=True)

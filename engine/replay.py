@@ -53,9 +53,11 @@ def select_exemplars(
         rows = zip(object_scores(model, batch), group, strict=True)
         return [scores[: len(sample.labels)] for scores, sample in rows]
 
-    model.eval()
-    scores = infer(score, samples, config.images, hardware, "exemplars")
-    new = extremes(samples, scores, model.classes.introduced(task), config.replay.exemplars)
+    new = [sample.id for sample in samples]
+    if len(samples) > config.replay.keep_all:
+        model.eval()
+        scores = infer(score, samples, config.images, hardware, "exemplars")
+        new = extremes(samples, scores, model.classes.introduced(task), config.replay.exemplars)
     united = sorted({*earlier, *new})
     order = np.random.default_rng([config.run.seed, task]).permutation(len(united))
     caps = config.replay.replay_caps
