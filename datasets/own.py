@@ -154,7 +154,8 @@ class OwnDataset:
 
 def _held_out(samples: list[Sample]) -> list[Sample]:
     """As if at random, but by id. A class's last image stays, unless every image is one."""
-    shuffled, chosen = sorted(samples, key=lambda sample: digest([sample.id])), []
+    shuffled = sorted(samples, key=lambda sample: digest([sample.id]))
+    chosen: list[Sample] = []
     images_of = Counter(label for sample in samples for label in set(sample.labels.tolist()))
     for sample in shuffled:
         labels = set(sample.labels.tolist())
