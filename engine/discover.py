@@ -19,7 +19,7 @@ from util.structures import Array
 
 MOST_OBJECTS = 3000  # the best-scoring ones; it bounds the memory and the page
 THUMBNAIL = 112
-SMALLEST_GROUP, WHOLE_IOU, LEAST_REACH = 4, 0.5, 0.2
+SMALLEST_GROUP, WHOLE_IOU, ALIKE = 4, 0.5, 0.2
 PAGE, GROUPS = "discover.html", "discovered.json"
 
 
@@ -46,9 +46,11 @@ def group_by_looks(looks: Array, scores: Array, wholeness: Array) -> tuple[list[
         if len(pool) < SMALLEST_GROUP:
             continue
         # By the folder's own variety: cells under a microscope all look much alike.
-        reach = max(0.8 * np.median(1 - looks @ looks.T), LEAST_REACH)
+        reach = 0.8 * np.median(1 - looks @ looks.T)
         distances = pdist(looks[pool], "sqeuclidean") / 2  # 1 - cosine
         labels = fcluster(linkage(distances, "average"), reach, "distance")
+        if np.bincount(labels).max() < SMALLEST_GROUP and distances.max() < ALIKE:
+            labels[:] = 0  # they have no variety to divide by
         for label in np.flatnonzero(np.bincount(labels) >= SMALLEST_GROUP):
             rows = pool[labels == label]
             likeness, others[rows] = looks[rows] @ looks[rows].mean(0), False

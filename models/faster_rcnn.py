@@ -59,7 +59,10 @@ class Found(NamedTuple):
 
 def energy_score(foreground_logits: Tensor) -> Tensor:
     """S: minus the free energy, so that higher means more in-distribution."""
-    return foreground_logits.float().logsumexp(-1)
+    logits = foreground_logits.float()
+    if torch.onnx.is_in_onnx_export():  # logsumexp branches on the number of detections
+        return logits[:, 0] - logits.log_softmax(-1)[:, 0]
+    return logits.logsumexp(-1)
 
 
 def numbered(boxes: Sequence[Tensor]) -> Tensor:

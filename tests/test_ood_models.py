@@ -141,7 +141,10 @@ def test_anchors_are_matched_as_by_torchvision():
 
 
 def test_a_quarter_of_the_rois_are_foreground_and_true_boxes_are_among_them():
-    run = model_of("plain", region_samples=8).training_pass(batch_of(5, 1, 0))
+    share = make_ood_config({"benchmark": "voc"}).model.foreground_share
+    run = model_of("plain", region_samples=8, foreground_share=share).training_pass(
+        batch_of(5, 1, 0)
+    )
     images = run.rois[:, 0].long()
     assert images.bincount().tolist() == [8, 8, 8]
     assert images[run.foreground].bincount(minlength=3).tolist() in ([2, 1, 0], [2, 2, 0])
