@@ -29,9 +29,15 @@ class DecomposedClassifier(nn.Module):
             return F.normalize(features.float(), dim=1) @ F.normalize(self.weight, dim=1).T
 
     def forward(self, features: Tensor) -> Tensor:
-        self.norm.train(self.training and len(features) > 1)  # one row has no statistics
-        divisor: Tensor = self.norm(self.divisor(features)).sigmoid().clamp(min=1e-3)
-        return self.cosines(features) / divisor
+        raw: Tensor = self.divisor(features)
+        if self.training and len(features) > 1:  # one row has no statistics
+            raw = self.norm(raw)
+        else:  # written out, since the layer cannot be exported for any number of rows
+            mean, variance = map(self.norm.get_buffer, ("running_mean", "running_var"))
+            raw = (raw - mean) * (
+                variance + self.norm.eps
+            ).rsqrt() * self.norm.weight + self.norm.bias
+        return self.cosines(features) / raw.sigmoid().clamp(min=1e-3)
 
 
 class GeneralizedODIN(FasterRCNN):
