@@ -1,5 +1,7 @@
 """A config and a ClassSplit to a model, and a checkpoint to a model that is ready to detect."""
 
+from collections.abc import Sequence
+
 import torch
 
 from engine.checkpoint import Checkpoint
@@ -45,14 +47,18 @@ def build_ood_model(config: OodConfig, classes: ClassSplit) -> FasterRCNN:
             return GanDetector(*detector, config.baselines)
 
 
-def require_scoring(model: DeformableDETR, config: Config) -> None:
-    if config.evaluation.scoring not in model.scorings:
+def require_offered(scoring: str, offered: Sequence[str], refused_threshold: bool) -> None:
+    if scoring not in offered:
         raise UserError(
-            f"this model has no scoring {config.evaluation.scoring}; pass --scoring with one of "
-            + ", ".join(model.scorings)
+            f"this model has no scoring {scoring}; pass --scoring with one of " + ", ".join(offered)
         )
-    if config.evaluation.threshold is not None and config.model.method != "o1o":
+    if refused_threshold:
         raise UserError("only O1O has an unknown threshold; drop --threshold")
+
+
+def require_scoring(model: DeformableDETR, config: Config) -> None:
+    refused = config.evaluation.threshold is not None and config.model.method != "o1o"
+    require_offered(config.evaluation.scoring, model.scorings, refused)
 
 
 def restore_model(

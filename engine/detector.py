@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from datasets.loader import collate
 from datasets.transforms import for_inference
 from engine.appearance import describe_boxes, general_maps
-from engine.build import restore_model, restore_ood_model
+from engine.build import require_offered, restore_model, restore_ood_model
 from engine.calibration import shown
 from engine.checkpoint import Checkpoint, open_checkpoint
 from engine.config import Config, DetectorOptions, Machine
@@ -71,13 +71,7 @@ class _Ood:
     ) -> None:
         self.model, self.classes = restore_ood_model(stored, device), stored.classes
         usable, wanted = self.model.usable_scores, options.scoring or self.model.usable_scores[-1]
-        if wanted not in usable:
-            raise UserError(
-                f"this model has no scoring {wanted}; pass --scoring with one of "
-                + ", ".join(usable)
-            )
-        if options.threshold is not None:
-            raise UserError("only O1O has an unknown threshold; drop --threshold")
+        require_offered(wanted, usable, options.threshold is not None)
         self.scoring = usable[usable.index(wanted)]
 
     def __call__(self, batch: Batch, sample: Sample, min_score: float | None) -> Detections:
@@ -87,11 +81,10 @@ class _Ood:
 
 class Detector:
     def __init__(self, checkpoint: str | PathLike[str], options: DetectorOptions) -> None:
-        self.hardware, self.font = (
-            Hardware(Machine(options.device, options.precision)),
-            options.font,
-        )
-        load_font(13, self.font)  # a wrong one shows now
+        self.hardware = Hardware(Machine(options.device, options.precision))
+        self.font = options.font
+        if self.font:
+            load_font(13, self.font)  # a wrong one shows now
         stored = open_checkpoint(Path(checkpoint), options.benchmark, options.task)
         stored.require(options.benchmark, options.task)
         self._find = (_Ood if stored.program == "ood" else _OpenWorld)(

@@ -41,12 +41,12 @@ def group_by_looks(looks: Array, scores: Array, wholeness: Array) -> tuple[list[
     Whole objects are grouped apart from the rest: a part looks like its object, but its box would
     teach the wrong thing.
     """
+    # By the folder's own variety: cells under a microscope all look much alike.
+    reach = 0.8 * np.median(1 - looks @ looks.T) if len(looks) else 0
     ranked, others = [], np.ones(len(looks), bool)
     for pool in map(np.flatnonzero, (wholeness > WHOLE_IOU, wholeness <= WHOLE_IOU)):
         if len(pool) < SMALLEST_GROUP:
             continue
-        # By the folder's own variety: cells under a microscope all look much alike.
-        reach = 0.8 * np.median(1 - looks @ looks.T)
         distances = pdist(looks[pool], "sqeuclidean") / 2  # 1 - cosine
         labels = fcluster(linkage(distances, "average"), reach, "distance")
         if np.bincount(labels).max() < SMALLEST_GROUP and distances.max() < ALIKE:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from datasets.ood import OodDataConfig
 from datasets.transforms import ImageConfig
 from engine.config import RunConfig, Schedule
-from engine.presets import LAPTOP_IMAGES, default_preset
+from engine.presets import LAPTOP_IMAGES, default_preset, tiny_images
 from models.ood_config import BaselineConfig, RcnnConfig, SrVaeConfig, UncertaintyConfig
 from util.config import override_sections
 
@@ -58,7 +58,7 @@ def tiny(benchmark: str) -> OodConfig:
         train=Schedule(
             9, 8, 6e-3, None, (), cosine=True, warmup=50, optimizer="muon", weight_decay=0.1, clip=1
         ),
-        images=ImageConfig(96 if drawn else 160, 266, (), crop=False, zoom=0.15, recolour=drawn),
+        images=tiny_images(drawn),
         baselines=BaselineConfig(queue=300, gan_width=8, safe_images=2000),
     )
 

@@ -14,6 +14,10 @@ from util.config import override_sections
 LAPTOP_IMAGES = ImageConfig(336, 560, (), crop=False, zoom=0.4, multiple=14, views=6)
 
 
+def tiny_images(drawn: bool) -> ImageConfig:
+    return ImageConfig(96 if drawn else 160, 266, (), crop=False, zoom=0.15, recolour=drawn)
+
+
 def paper(benchmark: str) -> Config:
     config = Config()
     if benchmark != "sowod":
@@ -49,7 +53,7 @@ def tiny(benchmark: str) -> Config:
     return Config(
         train=schedule,
         evaluation=EvaluationConfig(scoring="objectness"),
-        images=ImageConfig(96 if drawn else 160, 266, (), crop=False, zoom=0.15, recolour=drawn),
+        images=tiny_images(drawn),
         model=ModelConfig(
             backbone="tiny",
             backbone_weights="none",

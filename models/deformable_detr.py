@@ -34,6 +34,11 @@ Outputs = dict[str, Tensor]
 TOP_DETECTIONS = 100
 
 
+def loss_divisor(targets: Targets, share: Tensor | None) -> Tensor:
+    """This batch's share of the step's targets, or without one its own count."""
+    return targets.valid.sum().clamp(min=1) if share is None else share
+
+
 def apply_heads(heads: nn.ModuleList, queries: Tensor) -> Tensor:
     """Run the last len(queries) layers' heads. A single head serves every layer."""
     layers = enumerate(queries.unbind(), -len(queries))
@@ -138,24 +143,20 @@ class DeformableDETR(nn.Module):
         decoded, boxes, cells = self.decode(batch, noised)
         losses = self.losses(self.heads(decoded, boxes), targets, batch.target_share)
         if self.dense and cells:
-            divisor = (
-                targets.valid.sum().clamp(min=1)
-                if batch.target_share is None
-                else batch.target_share
-            )
+            divisor = loss_divisor(targets, batch.target_share)
             losses |= self.dense.losses(cells, targets, divisor, self.loss)
         return losses
 
     def losses(self, outputs: Outputs, targets: Targets, share: Tensor | None) -> dict[str, Tensor]:
         """`outputs` holds the noised queries, if there are any, and then the ordinary ones."""
-        count, unknown = targets.valid.sum().clamp(min=1), self.classes.unknown
-        divisor = count if share is None else share
+        divisor, unknown = loss_divisor(targets, share), self.classes.unknown
         ordinary = {name: x[:, :, -self.config.queries :] for name, x in outputs.items()}
         assigned = match(ordinary["class"], ordinary["boxes"], targets, self.loss)
         losses = self.ordinary_losses(ordinary, goals_of(assigned, targets, unknown, divisor))
         if self.denoises:
             groups = self.loss.denoising_groups
-            divisor = groups * (count if self.loss.local_denoising_divisor else divisor)
+            local = self.loss.local_denoising_divisor
+            divisor = groups * loss_divisor(targets, None if local else share)
             goals = goals_of(own_targets(targets, groups), targets, unknown, divisor)
             noised = {name: x[:, :, : -self.config.queries] for name, x in outputs.items()}
             losses |= {f"denoising_{k}": v for k, v in self.denoising_losses(noised, goals).items()}
