@@ -25,12 +25,12 @@ from datasets.transforms import Example
 from engine.build import build_model
 from engine.config import Config, Machine
 from engine.devices import Hardware
-from engine.train import Optimisation
+from engine.optimisation import Optimisation
 from evaluation.tables import markdown
 from models.backbone import Normalize
 from models.criterion import relative_targets
 from models.layers import Linear
-from util.batch import Batch
+from util.batch import Batch, Step
 from util.config import Parser
 from util.process import keep_freed_memory
 
@@ -58,7 +58,7 @@ class Ours:
 
     def step(self, batch: Batch) -> None:
         self.model.train()
-        self.optimisation.step([batch], len(batch.images), 1)
+        self.optimisation.step([batch], Step())
 
 
 class Peer:

@@ -2,19 +2,26 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from operator import truediv
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
 
-from datasets.transforms import Example, ImageConfig, for_inference, for_training
+from datasets.transforms import (
+    Example,
+    Framing,
+    ImageConfig,
+    draw_framing,
+    for_inference,
+    for_training,
+)
 from util.batch import Batch, Targets
 from util.distributed import my_rank, world_size
 from util.images import read_image
 from util.structures import Array, Sample
 
 MOST_VIEWS = 1500  # of all images together, beyond two of each
+POOL = 40  # steps whose images are sorted by size together
 
 
 def collate(examples: Sequence[Example]) -> Batch:
@@ -30,18 +37,50 @@ def collate(examples: Sequence[Example]) -> Batch:
     return Batch(
         torch.from_numpy(images),
         torch.from_numpy(sizes),
-        bool((sizes != sizes[0]).any()),
+        sizes.tolist() if (sizes != sizes[0]).any() else None,
         Targets(*map(torch.from_numpy, (boxes, labels, valid))),
     )
 
 
-@lru_cache(maxsize=2)
+class Order(NamedTuple):
+    """All that loading one batch needs. A loader's workers are sent these, and so never touch, and
+    thereby copy, the list of all samples."""
+
+    images: Sequence[tuple[Sample, Framing]]
+    share: float  # of its step's loss
+    captioned: bool = False
+
+
+def load_step(orders: Sequence[Order]) -> list[Batch]:
+    return [
+        collate([for_training(*image) for image in images])._replace(share=share, captioned=kind)
+        for images, share, kind in orders
+    ]
+
+
+def load_for_inference(config: ImageConfig, samples: Sequence[Sample]) -> Batch:
+    return collate([for_inference(read_image(s.path, s.size), s, config) for s in samples])
+
+
+@lru_cache(maxsize=4)
 def _epoch_order(seed: int, epoch: int, count: int) -> Array:
     return np.random.default_rng([seed, epoch]).permutation(count)
 
 
-class TrainingSteps(Dataset[list[Batch]]):
-    """Item n holds this process's batches of step n. An epoch drops its last, partial step."""
+def _by_shape(framing: Framing) -> tuple[float, ...]:
+    """Portraits and then landscapes, in bands of the short side, along which the long side rises
+    and falls in turn: neighbours then differ little in either."""
+    (short, long), band = sorted(framing.size), min(framing.size) // 32
+    side = 1 if framing.size[0] >= framing.size[1] else -1
+    return side * band, long if band % 2 else -long, short
+
+
+class TrainingSteps:
+    """Which images each step has, and how they are framed. An epoch drops its last, partial step.
+
+    Every image is augmented by itself, as in DETR. Steps are then formed from images that came out
+    at about one size, which spares most of the padding.
+    """
 
     def __init__(
         self,
@@ -55,36 +94,28 @@ class TrainingSteps(Dataset[list[Batch]]):
         self.batch_size, self.device_batch = min(batch_size, len(samples)), device_batch
         self.per_epoch = len(samples) // self.batch_size
         self.views = config.views and min(config.views, max(2, MOST_VIEWS // len(samples)))
-        self.rank, self.world_size = my_rank(), world_size()  # loader workers cannot ask
+        self._pool = lru_cache(maxsize=4)(self._form_pool)  # loading runs ahead of training
 
-    def indices(self, step: int) -> list[int]:
-        """A step's images are shared out by shape, so that a batch needs little padding."""
-        epoch, position = divmod(step, self.per_epoch)
-        order = _epoch_order(self.seed, epoch, len(self.samples))[position * self.batch_size :]
-        chosen = sorted(order[: self.batch_size], key=lambda i: truediv(*self.samples[i].size))
-        return list(np.array_split(chosen, self.world_size)[self.rank].tolist())
-
-    def __getitem__(self, step: int) -> list[Batch]:
-        examples = []
-        for index in self.indices(step):
-            rng = np.random.default_rng([self.seed, step, index])
+    def _form_pool(self, epoch: int, first: int) -> list[list[tuple[Sample, Framing]]]:
+        order, size = _epoch_order(self.seed, epoch, len(self.samples)), self.batch_size
+        images = []
+        for place in range(first * size, min(first + POOL, self.per_epoch) * size):
+            index, step = int(order[place]), epoch * self.per_epoch + place // size
+            sample, rng = self.samples[index], np.random.default_rng([self.seed, step, index])
             view = self.views and int(rng.integers(self.views))
-            examples.append(for_training(self.samples[index], self.config, rng, view))
-        starts = range(0, len(examples), self.device_batch)
-        return [collate(examples[start : start + self.device_batch]) for start in starts]
+            images.append((sample, draw_framing(sample, self.config, rng, view)))
+        rows = sorted(range(len(images)), key=lambda row: _by_shape(images[row][1]))
+        steps = sorted(rows[start : start + size] for start in range(0, len(rows), size))
+        return [[images[row] for row in step] for step in steps]
 
+    def images(self, step: int) -> list[tuple[Sample, Framing]]:
+        """Of all processes."""
+        epoch, position = divmod(step, self.per_epoch)
+        return self._pool(epoch, position - position % POOL)[position % POOL]
 
-class InferenceBatches(Dataset[Batch]):
-    def __init__(self, groups: Sequence[Sequence[Sample]], config: ImageConfig) -> None:
-        self.groups, self.config = groups, config
-
-    def __len__(self) -> int:
-        return len(self.groups)
-
-    def __getitem__(self, index: int) -> Batch:
-        return collate(
-            [
-                for_inference(read_image(sample.path, sample.size), sample, self.config)
-                for sample in self.groups[index]
-            ]
-        )
+    def orders(self, step: int) -> list[Order]:
+        """This process's batches."""
+        rows = np.array_split(np.arange(self.batch_size), world_size())[my_rank()]
+        mine = self.images(step)[rows[0] : rows[-1] + 1]
+        parts = (mine[at : at + self.device_batch] for at in range(0, len(mine), self.device_batch))
+        return [Order(part, len(part) / self.batch_size) for part in parts]

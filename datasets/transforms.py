@@ -61,53 +61,63 @@ def _input_size(size: tuple[int, int], short_side: int, config: ImageConfig) -> 
     return width, height
 
 
-def _resize(
-    image: Image.Image, boxes: Array, size: tuple[int, int], window: Array | None = None
-) -> tuple[Image.Image, Array]:
-    """`window` is the part of the image that fills the result."""
-    window = np.array([0, 0, *image.size]) if window is None else window
-    scale = np.tile(size / (window[2:] - window[:2]), 2)
-    image = image.resize(size, Image.Resampling.BILINEAR, tuple(window.tolist()))
-    return image, (boxes - np.tile(window[:2], 2)) * scale
+class Framing(NamedTuple):
+    """How a picture becomes an input. It needs no pixels, so steps can be formed by size."""
+
+    size: tuple[int, int]
+    window: tuple[float, float, float, float] | None = None  # the part that is kept, once mirrored
+    mirrored: bool = False
+    channels: tuple[int, ...] | None = None
+
+
+def framed(image: Image.Image, sample: Sample, framing: Framing) -> Example:
+    boxes, window = sample.boxes, np.array(framing.window or (0, 0, *image.size))
+    if framing.mirrored:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        boxes = boxes[:, [2, 1, 0, 3]] * (-1, 1, -1, 1) + (image.width, 0, image.width, 0)
+    pixels = np.asarray(image.resize(framing.size, Image.Resampling.BILINEAR, framing.window))
+    boxes = (boxes - np.tile(window[:2], 2)) * np.tile(framing.size / (window[2:] - window[:2]), 2)
+    if framing.window:
+        boxes = boxes.clip(0, framing.size * 2)
+    return Example(
+        pixels[..., framing.channels] if framing.channels else pixels, boxes, sample.labels
+    )
 
 
 def for_inference(image: Image.Image, sample: Sample, config: ImageConfig) -> Example:
-    image, boxes = _resize(image, sample.boxes, _input_size(image.size, config.short_side, config))
-    return Example(np.asarray(image), boxes, sample.labels)
+    return framed(image, sample, Framing(_input_size(image.size, config.short_side, config)))
 
 
-def for_training(
+def for_training(sample: Sample, framing: Framing) -> Example:
+    pixels, boxes, labels = framed(read_image(sample.path, sample.size), sample, framing)
+    kept = (boxes[:, 2:] - boxes[:, :2] > 1e-3).all(1)
+    return Example(pixels, boxes[kept], labels[kept])
+
+
+def draw_framing(
     sample: Sample, config: ImageConfig, rng: np.random.Generator, view: int | None = None
-) -> Example:
+) -> Framing:
     """A numbered view is the same in every run. View 0 is the test image, and view 1 its mirror."""
     if view is not None:
         rng = np.random.default_rng([zlib.crc32(sample.id.encode()), view])
         if view < 2:
             config = replace(config, train_sides=(), crop=False, zoom=0, recolour=False)
-    image, boxes = read_image(sample.path, sample.size), sample.boxes
-    if rng.random() < 0.5 if view is None else view % 2:
-        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        boxes = boxes[:, [2, 1, 0, 3]] * (-1, 1, -1, 1) + (image.width, 0, image.width, 0)
-    cropped = config.crop and rng.random() < 0.5
-    if cropped:
+    mirrored = rng.random() < 0.5 if view is None else view % 2 == 1
+    shape, corner, extent = sample.size, np.zeros(2), np.array(sample.size, float)
+    if cropped := config.crop and rng.random() < 0.5:  # DETR's resize, crop and resize, as one
         side = int(rng.choice(SIDES_BEFORE_CROP))
-        image, boxes = _resize(image, boxes, fitted_size(image.size, side, 20 * side))
-        low, high = (np.minimum(image.size, limit) for limit in CROP_SIDES)
-        extent = rng.integers(low, high + 1)
-        corner = rng.integers(0, image.size - extent + 1)
-        image = image.crop((*corner.tolist(), *(corner + extent).tolist()))
-        boxes = boxes - np.tile(corner, 2)
-    window = None
+        resized = np.array(fitted_size(sample.size, side, 20 * side))
+        low, high = (np.minimum(resized, limit) for limit in CROP_SIDES)
+        shape, scale = tuple(rng.integers(low, high + 1).tolist()), extent / resized
+        corner, extent = scale * rng.integers(0, resized - shape + 1), scale * shape
     if config.zoom:
-        extent = (1 - rng.uniform(0, config.zoom)) * np.array(image.size)
-        corner = rng.uniform(0, image.size - extent)
-        window = np.concatenate([corner, np.minimum(corner + extent, image.size)])
+        inner = (1 - rng.uniform(0, config.zoom)) * extent
+        corner, extent = corner + rng.uniform(0, extent - inner), inner
+    window = (*corner.tolist(), *np.minimum(corner + extent, sample.size).tolist())
     side = int(rng.choice(config.train_sides)) if config.train_sides else config.short_side
-    image, boxes = _resize(image, boxes, _input_size(image.size, side, config), window)
-    if cropped or config.zoom:
-        boxes = boxes.clip(0, image.size * 2)
-    kept = (boxes[:, 2:] - boxes[:, :2] > 1e-3).all(1)
-    pixels = np.asarray(image)
-    if config.recolour:
-        pixels = pixels[..., rng.permutation(3)]
-    return Example(pixels, boxes[kept], sample.labels[kept])
+    return Framing(
+        _input_size(shape, side, config),
+        window if cropped or config.zoom else None,
+        mirrored,
+        tuple(rng.permutation(3).tolist()) if config.recolour else None,
+    )

@@ -12,8 +12,8 @@ from datasets.folder import is_own
 from engine.config import Config
 from engine.official import convert_official
 from engine.ood_config import OodConfig
+from engine.optimisation import Moments
 from engine.storage import load, save
-from engine.train import Moments
 from util.config import override, override_sections, to_flat_dict
 from util.errors import UserError, describe
 from util.structures import ClassSplit, Sample, from_records, to_records

@@ -1,7 +1,8 @@
 """Turning the user's choice of device and precision into what the loops need."""
 
+import gc
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -36,6 +37,14 @@ def _choose_device(name: str) -> torch.device:
     return device
 
 
+class _Reader(Dataset[T]):
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self.read = read
+
+    def __getitem__(self, order: Any) -> T:
+        return self.read(order)
+
+
 class Hardware:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.device = machine, _choose_device(machine.device)
@@ -59,16 +68,21 @@ class Hardware:
             1, (6 if self.on_gpu else 1) * 800**2 // short_side**2
         )
 
-    def load(self, dataset: Dataset[T], indices: Iterable[int]) -> Iterator[T]:
+    def load(self, read: Callable[[Any], T], orders: Iterable[Any]) -> Iterator[T]:
+        """`map`, in worker processes if there are any."""
         workers = self.machine.workers
         if workers is None:
             workers = min(8, cores_per_process() - 1) if self.on_gpu else 0
+        if workers:
+            gc.freeze()  # or each worker's collector would write to, and so copy, every object
         loader = DataLoader(
-            dataset,
+            _Reader(read),
             batch_size=None,
-            sampler=indices,
+            sampler=orders,
             num_workers=workers,
             pin_memory=self.on_gpu,
             generator=torch.Generator(),  # or starting it would draw from the model's stream
         )
-        return iter(loader)
+        batches = iter(loader)
+        gc.unfreeze()
+        return batches

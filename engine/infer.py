@@ -2,6 +2,7 @@
 depends on the number of processes."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Literal, TypeVar
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datasets.loader import InferenceBatches
+from datasets.loader import load_for_inference
 from datasets.transforms import ImageConfig
 from engine.devices import Hardware
 from util.batch import Batch
@@ -46,7 +47,7 @@ def infer(
     """Every process gets each sample's result. `function` gives one for each image of a batch."""
     groups = _groups(samples, batching, hardware.images_at_once(images.short_side))
     mine = [[samples[index] for index in group] for group in my_shard(groups)]
-    loader = hardware.load(InferenceBatches(mine, images), range(len(mine)))
+    loader = hardware.load(partial(load_for_inference, images), mine)
     results = []
     with torch.no_grad(), hardware.autocast():
         for group, batch in zip(mine, progress(loader, title, total=len(mine)), strict=True):

@@ -43,7 +43,7 @@ class WholeDetector(nn.Module):
             ]
             pixels = F.interpolate(pixels.permute(2, 0, 1)[None], sides, mode="bilinear")
             pixels = pixels[0].permute(1, 2, 0)
-        batch = Batch(pixels[None], size_of(pixels)[None], False, Targets(*[torch.zeros(1, 0)] * 3))
+        batch = Batch(pixels[None], size_of(pixels)[None], None, Targets(*[torch.zeros(1, 0)] * 3))
         if not isinstance(self.model, FasterRCNN):
             boxes, scores, labels = (x[0] for x in self.model.detect(batch, self.scoring))
             return boxes * size_of(image).repeat(2), scores, labels.clamp(max=self.unknown)

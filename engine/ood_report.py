@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from datasets.folder import benchmark_name, listing
-from datasets.loader import InferenceBatches
+from datasets.loader import load_for_inference
 from datasets.ood import ImageSet, OodBenchmark
 from engine.build import restore_ood_model
 from engine.checkpoint import Checkpoint
@@ -68,7 +68,7 @@ def _draw_panels(path: Path, model: SRVAE, samples: list[Sample], config: OodCon
     torch.manual_seed(config.run.seed)
     rows = []
     for sample in samples:
-        batch = InferenceBatches([[sample]], config.images)[0].to(model.confidence_cut.device)
+        batch = load_for_inference(config.images, [sample]).to(model.confidence_cut.device)
         columns, lines = (-(-batch.sizes[0] // config.model.finest_stride)).tolist()
         with torch.no_grad():
             panels = model.panels(batch)

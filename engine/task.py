@@ -16,11 +16,12 @@ from engine.config import Config
 from engine.devices import Hardware
 from engine.growth import grouped, grown
 from engine.maps import geometry_source
+from engine.optimisation import Moments
 from engine.pseudo_labelling import add_pseudo_labels, given_proposals, make_proposals
 from engine.replay import select_exemplars
 from engine.report import evaluation_samples
 from engine.run_folder import claim, tidy, training_record
-from engine.train import Moments, fit
+from engine.train import fit
 from models.backbone import load_pretrained
 from models.deformable_detr import DeformableDETR
 from util.config import to_flat_dict

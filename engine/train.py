@@ -1,4 +1,4 @@
-"""The only training loop: precision, DDP, accumulation, clipping, schedule, curves and resuming.
+"""The only training loop: its steps, their schedule, curves and resuming.
 
 Step n's images, augmentation and random numbers depend on the seed and n alone, so a run that
 resumes needs no saved random state, and repeats the unbroken one.
@@ -6,39 +6,31 @@ resumes needs no saved random state, and repeats the unbroken one.
 
 import math
 import time
-import warnings
 import zlib
-from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from datasets.loader import TrainingSteps
+from datasets.loader import Order, TrainingSteps, load_step
 from datasets.transforms import ImageConfig
 from engine.config import RunConfig, Schedule
 from engine.curves import Curves
 from engine.devices import Hardware
-from engine.muon import Muon
+from engine.optimisation import WATCHED, BeforeStep, Moments, Optimisation
 from engine.storage import load, save
-from util.batch import Batch
-from util.distributed import agreed, barrier, gather, my_rank, total, world_size
+from util.batch import Step
+from util.distributed import agreed, barrier, gather, my_rank, world_size
 from util.errors import UserError
 from util.process import is_first, progress
 from util.structures import Sample
 
-Moments = dict[str, dict[str, Tensor]]  # the optimiser's state, by parameter name
-WATCHED = "watch/"  # a model's outputs that are named so are plotted, and are not losses
 
-
-class BeforeStep(Protocol):
-    """Work of a method's own before each update, such as training a GAN."""
-
-    def __call__(self, batches: list[Batch]) -> tuple[list[Batch], dict[str, Tensor]]: ...
-    def state_dict(self) -> Any: ...
-    def load_state_dict(self, state: Any, /) -> None: ...
+class Source(NamedTuple):
+    samples: list[Sample]
+    images: ImageConfig
+    batch_size: int
 
 
 def derived_seed(*parts: object) -> int:
@@ -53,76 +45,14 @@ def rate_factor(schedule: Schedule, step: int, per_epoch: int, steps: int) -> fl
     return factor * ((1 + math.cos(math.pi * step / steps)) / 2 if schedule.cosine else 1)
 
 
-class Optimisation:
-    """One update from a step's batches. The model gives named losses, and `parameter_groups`."""
-
-    def __init__(
-        self, model: Any, schedule: Schedule, hardware: Hardware, before: BeforeStep | None = None
-    ) -> None:
-        self.model, self.schedule, self.hardware, self.before = model, schedule, hardware, before
-        backbone_lr = schedule.lr if schedule.backbone_lr is None else schedule.backbone_lr
-        rates = {"main": schedule.lr, "slow": schedule.lr / 10, "backbone": backbone_lr}
-        groups = [group | {"peak": rates[group["rate"]]} for group in model.parameter_groups()]
-        options: Any = {"lr": schedule.lr, "weight_decay": schedule.weight_decay, "fused": True}
-        self.optimizer = (
-            torch.optim.SGD(groups, momentum=0.9, **options | {"fused": False})
-            if schedule.optimizer == "sgd"
-            else (Muon if schedule.optimizer == "muon" else torch.optim.AdamW)(groups, **options)
+def _steps(source: Source, seed: int, hardware: Hardware, stage: str) -> TrainingSteps:
+    steps = TrainingSteps(*source, hardware.images_at_once(source.images.short_side), seed)
+    if steps.batch_size < world_size():
+        raise UserError(
+            f"stage {stage} has {steps.batch_size} images in a step, for {world_size()} processes; "
+            "start fewer processes"
         )
-        names = {parameter: name for name, parameter in model.named_parameters()}
-        self.names = [names[parameter] for group in groups for parameter in group["params"]]
-        self.clipped_together: dict[object, list[Tensor]] = {}
-        for group in groups:
-            self.clipped_together.setdefault(group["clip"], []).extend(group["params"])
-        self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
-        self.parallel = None
-        if world_size() > 1:
-            # For a 1 x 1 kernel, channels-last strides differ in name only.
-            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
-            late = getattr(model, "has_late_starters", False)  # parts that wait for their loss
-            self.parallel = DistributedDataParallel(
-                model, gradient_as_bucket_view=True, find_unused_parameters=late
-            )
-
-    def moments(self) -> Moments:
-        return {self.names[i]: state for i, state in self.optimizer.state_dict()["state"].items()}
-
-    def restore(self, moments: Moments) -> None:
-        state = {index: moments[name] for index, name in enumerate(self.names) if name in moments}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
-
-    def step(
-        self, batches: list[Batch], step_images: int, factor: float, progress: float = 0
-    ) -> dict[str, Tensor]:
-        """Returns this process's share of each loss."""
-        device = self.hardware.device
-        counts = torch.stack([batch.targets.valid.sum() for batch in batches])
-        targets = total(counts.sum().to(device, non_blocking=True)).clamp(min=1)
-        batches = [batch.to(device)._replace(progress=progress) for batch in batches]
-        batches, watched = self.before(batches) if self.before else (batches, {})
-        sums = {name: value.detach() / world_size() for name, value in watched.items()}
-        for batch in batches:
-            share = len(batch.images) / step_images
-            waits = self.parallel is not None and batch is not batches[-1]
-            with self.parallel.no_sync() if self.parallel and waits else nullcontext():
-                with self.hardware.autocast():
-                    inputs = batch._replace(target_share=targets * share)
-                    losses = (self.parallel or self.model)(inputs)
-                values = [v.detach() if k.startswith(WATCHED) else v for k, v in losses.items()]
-                terms = share * torch.stack(values)
-                self.scaler.scale(terms.sum() * world_size()).backward()  # DDP takes the mean
-            for name, term in zip(losses, terms.detach(), strict=True):
-                sums[name] = sums[name] + term if name in sums else term
-        self.scaler.unscale_(self.optimizer)
-        for parameters in self.clipped_together.values() if self.schedule.clip else ():
-            nn.utils.clip_grad_norm_(parameters, self.schedule.clip, foreach=True)
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["peak"] * factor
-        with self.hardware.autocast():  # for Muon's products
-            self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
-        return sums
+    return steps
 
 
 def _advice(stage: str) -> str:
@@ -139,7 +69,7 @@ def _mean_losses(
     faults = []
     for row, column in (~values.isfinite()).nonzero()[:1].tolist():
         step = done - len(recent) + row
-        faults.append((step, names[column], [steps.samples[i].id for i in steps.indices(step)]))
+        faults.append((step, names[column], [sample.id for sample, _ in steps.images(step)]))
     shares = gather((faults, values.mean(0).tolist()))
     if faults := [fault for own, _ in shares for fault in own]:
         step, name, images = min(faults)
@@ -161,16 +91,22 @@ def fit(
     stage: str,
     moments: Moments | None = None,
     before_step: BeforeStep | None = None,
+    captioned: Source | None = None,
 ) -> Moments:
-    """Train one stage, or what is left of it. `folder` gets `stages/` and `tensorboard/`."""
+    """Train one stage, or what is left of it. `folder` gets `stages/` and `tensorboard/`.
+    `captioned` images take half of each step's loss."""
     seed, path = derived_seed(run.seed, stage), folder / "stages" / f"{stage}.pt"
-    at_once = hardware.images_at_once(images.short_side)
-    steps = TrainingSteps(samples, images, schedule.batch_size, at_once, seed)
-    if steps.batch_size < world_size():
-        raise UserError(
-            f"stage {stage} has {steps.batch_size} images in a step, for {world_size()} processes; "
-            "start fewer processes"
-        )
+    steps = _steps(Source(samples, images, schedule.batch_size), seed, hardware, stage)
+    others = captioned and _steps(captioned, seed + 1, hardware, stage)
+
+    def orders(step: int) -> list[Order]:
+        if not others:
+            return steps.orders(step)
+        both = steps.orders(step) + [
+            order._replace(captioned=True) for order in others.orders(step)
+        ]
+        return [order._replace(share=order.share / 2) for order in both]
+
     last = schedule.steps or max(math.ceil(schedule.epochs * steps.per_epoch), schedule.least_steps)
     last = min(last, run.max_steps or last)
     first, scaler_state = 0, None
@@ -189,7 +125,7 @@ def fit(
 
     recent: list[dict[str, Tensor]] = []
     logged_at = saved_at = time.monotonic()
-    loader = hardware.load(steps, range(first, last))
+    loader = hardware.load(load_step, map(orders, range(first, last)))
     with (
         Curves(folder, stage, first) as curves,
         progress(loader, stage, initial=first, total=last, unit="step") as bar,
@@ -199,8 +135,9 @@ def fit(
             if hardware.on_gpu:
                 torch.cuda.manual_seed(derived_seed(seed, step, my_rank()))
             factor, done = rate_factor(schedule, step, steps.per_epoch, last), step + 1
+            now_at = Step(step, step / last, factor, [sample for sample, _ in steps.images(step)])
             try:
-                recent.append(optimisation.step(batches, steps.batch_size, factor, step / last))
+                recent.append(optimisation.step(batches, now_at))
             except torch.OutOfMemoryError:
                 raise UserError(
                     f"{hardware.device} ran out of memory on {len(batches[0].images)} images; run "

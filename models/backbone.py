@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
 from models.config import BackboneName
-from models.dinov2 import PATCH, PatchFeatures, timm_name
+from models.dinov2 import PATCH, PatchFeatures, Sizes, timm_name
 from util.batch import Batch
 from util.errors import UserError, first_line
 
@@ -107,7 +107,7 @@ class ResNet(Backbone):
         for frozen in (self.body.conv1, self.body.bn1, self.body.layer1):
             frozen.requires_grad_(False)
 
-    def forward(self, x: Tensor, taps: Taps = None, sizes: Tensor | None = None) -> list[Tensor]:
+    def forward(self, x: Tensor, taps: Taps = None, sizes: Sizes = None) -> list[Tensor]:
         x = self.body.maxpool(_convolve(x, self.body.conv1, self.body.bn1)).relu_()
         maps = []
         for stage in self.stages:
@@ -140,7 +140,7 @@ class TinyNet(Backbone):
         self.down = _unit(32, 64, 2)
         self.residuals = nn.ModuleList(_unit(64, 64) for _ in range(3))
 
-    def forward(self, x: Tensor, taps: Taps = None, sizes: Tensor | None = None) -> list[Tensor]:
+    def forward(self, x: Tensor, taps: Taps = None, sizes: Sizes = None) -> list[Tensor]:
         fine = self.stem(x)
         x = self.down(fine)
         for residual in self.residuals:
@@ -161,7 +161,7 @@ class Dinov2(Backbone):
         first = nn.Sequential(nn.Conv2d(2 * self.body.width, width, 1), nn.GroupNorm(4, width))
         self.neck = nn.ModuleList([first, *(_unit(width, width, 1, reach) for reach in (1, 2, 4))])
 
-    def forward(self, x: Tensor, taps: Taps = None, sizes: Tensor | None = None) -> list[Tensor]:
+    def forward(self, x: Tensor, taps: Taps = None, sizes: Sizes = None) -> list[Tensor]:
         patches = self.body(pad_to_multiple(x, PATCH), sizes)
         if taps is not None:
             taps.extend(patches.chunk(2, 1))

@@ -11,6 +11,7 @@ from models.layers import Linear, attention
 
 PATCH = 14
 
+Sizes = list[list[int]] | None  # of padded images: each one's own width and height
 Cache = Callable[[str, Callable[[], Tensor]], Tensor]  # by key, and how to compute what it lacks
 
 
@@ -62,14 +63,16 @@ class PatchFeatures(nn.Module):
         key = f"{state.hexdigest()[:32]}-{pixels.shape[2]}"
         return self.cache(key, lambda: self.compute(pixels[None])[0])
 
-    def forward(self, pixels: Tensor, sizes: Tensor | None) -> Tensor:
+    def forward(self, pixels: Tensor, sizes: Sizes) -> Tensor:
         """(B, 2·width, h, w). With `sizes`, no image attends to its padding."""
         if sizes is None and self.cache is None:
             return self.compute(pixels).permute(0, 3, 1, 2)
         height, width = (side // PATCH for side in pixels.shape[2:])
         maps = pixels.new_empty(len(pixels), height, width, 2 * self.width)
-        cells = [(width, height)] * len(pixels) if sizes is None else (-(-sizes // PATCH)).tolist()
-        for index, (columns, rows) in enumerate(cells):
+        for index in range(len(pixels)):
+            columns, rows = (
+                (-(-side // PATCH) for side in sizes[index]) if sizes else (width, height)
+            )
             own = pixels[index, :, : rows * PATCH, : columns * PATCH]
             maps[index, :rows, :columns] = self._of_one_image(own)
             maps[index, rows:] = maps[index, :, columns:] = 0

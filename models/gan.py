@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from models.faster_rcnn import FasterRCNN, numbered
 from models.ood_config import BaselineConfig, RcnnConfig
-from util.batch import Batch
+from util.batch import Batch, Step
 from util.distributed import total, world_size
 
 SIDE, NOISE = 100, 100
@@ -106,7 +106,7 @@ class Adversary:
             weight.grad = total(grad.contiguous()) / world_size()
         self.optimizers[index].step()
 
-    def __call__(self, batches: list[Batch]) -> tuple[list[Batch], dict[str, Tensor]]:
+    def __call__(self, batches: list[Batch], step: Step) -> tuple[list[Batch], dict[str, Tensor]]:
         generator, discriminator = self.networks
         reals = torch.cat([_real_images(batch) for batch in batches])
         fakes = generator(torch.randn(len(reals), NOISE, 1, 1, device=reals.device))

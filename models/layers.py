@@ -77,9 +77,11 @@ def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Of (B, heads, N, C). For an image's patches, two such products beat PyTorch's CPU kernel."""
     if not _runs_on_cpu(query) or query.requires_grad or not 400 <= query.shape[2] <= 4000:
         return F.scaled_dot_product_attention(query, key, value)
-    mixed = []
+    spare = -key.shape[2] % 32  # softmax is three times as fast on rows of whole vectors
+    key, value = (F.pad(x, (0, 0, 0, spare)) for x in (key * key.shape[3] ** -0.5, value))
+    mask, mixed = F.pad(key.new_zeros(query.shape[2]), (0, spare), value=-1e4), []
     for q, k, v in zip(*(x.flatten(0, 1) for x in (query, key, value)), strict=True):
-        weights = _as_rows(_product(_as_pixels(q * q.shape[1] ** -0.5), k), q).softmax(-1)
+        weights = _as_rows(_product(_as_pixels(q), k, mask), q).softmax(-1)
         mixed.append(_as_rows(_product(_as_pixels(weights), v.T), q))
     return torch.stack(mixed).view(query.shape)
 

@@ -26,7 +26,7 @@ from datasets.pseudo_labels import (
     write_proposals,
 )
 from datasets.render import render
-from datasets.transforms import ImageConfig, fitted_size, for_training
+from datasets.transforms import ImageConfig, draw_framing, fitted_size, for_training
 from datasets.voc import read_ids, read_voc
 from tests.conftest import golden, shared, voc_xml
 from util.errors import UserError
@@ -221,7 +221,7 @@ def test_boxes_follow_the_pixels(tmp_path_factory, seed, zoom):
         boxed([(30, 20, 90, 70)], path, size=(260, 150)),
         ImageConfig(train_sides=(96, 128), zoom=zoom),
     )
-    example = for_training(sample, config, np.random.default_rng(seed))
+    example = for_training(sample, draw_framing(sample, config, np.random.default_rng(seed)))
     rows, columns = np.nonzero(example.pixels[..., 0] > 127)
     assert min(example.pixels.shape[:2]) in (96, 128)
     if len(rows):

@@ -5,7 +5,7 @@ import pytest
 import timm
 import torch
 
-from datasets.loader import TrainingSteps, collate
+from datasets.loader import TrainingSteps, collate, load_step
 from datasets.scenes import CLASSES, read_scenes
 from datasets.transforms import Example, for_inference
 from engine.build import build_model
@@ -60,7 +60,9 @@ def test_the_cache_keeps_its_budget_and_mends_a_cut_file(tmp_path, monkeypatch):
 def test_views_repeat_across_seeds_and_the_first_is_the_test_image():
     (sample,) = read_scenes("train", 1)
     steps = [TrainingSteps([sample], LAPTOP_IMAGES, 1, 1, seed) for seed in (1, 2)]
-    first, second = ({own[n][0].images.numpy().tobytes() for n in range(40)} for own in steps)
+    first, second = (
+        {load_step(own.orders(n))[0].images.numpy().tobytes() for n in range(40)} for own in steps
+    )
     assert first == second and len(first) == LAPTOP_IMAGES.views
     assert for_inference(read_image(sample.path), sample, LAPTOP_IMAGES).pixels.tobytes() in first
 

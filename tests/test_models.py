@@ -14,15 +14,16 @@ from datasets.transforms import Example
 from engine.build import build_model
 from engine.config import Machine
 from engine.devices import Hardware
+from engine.optimisation import Optimisation
 from engine.presets import make_config
 from engine.replay import extremes, object_scores
-from engine.train import Optimisation
 from models.backbone import RGB_STATISTICS, build_backbone, load_pretrained
 from models.criterion import Goals, giou, relative_targets, to_corners
 from models.denoising import noised_queries
 from models.layers import Dropout, Linear, feed_forward
 from models.proposals import ProposalNetwork, centerness
 from models.regions import decode, encode, sample
+from util.batch import Step
 from util.errors import UserError
 from util.structures import Sample
 
@@ -68,7 +69,7 @@ def test_a_step_in_16_bits_is_close_to_one_in_32(precision):
     for chosen in ("fp32", precision):
         model, config = tiny(encoder_layers=1, denoising_groups=0)
         step = Optimisation(model, config.train, Hardware(Machine("cpu", chosen))).step
-        losses.append(float(sum(step([collate(examples(2, 3))], 2, 1).values())))
+        losses.append(float(sum(step([collate(examples(2, 3))], Step()).values())))
     assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.03)
 
 
@@ -83,7 +84,7 @@ def test_detached_objectness_changes_nothing_else():
         optimisation = Optimisation(model, config.train, Hardware(Machine("cpu")))
         for step in range(2):
             torch.manual_seed(step)
-            optimisation.step([collate(examples(2, 3))], 2, 1)
+            optimisation.step([collate(examples(2, 3))], Step())
     assert all(
         torch.equal(value, with_it.state_dict()[k]) for k, value in without.state_dict().items()
     )

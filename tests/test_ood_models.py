@@ -23,13 +23,15 @@ from engine.build import build_ood_model
 from engine.config import Machine
 from engine.devices import Hardware
 from engine.ood_config import make_ood_config
-from engine.train import Optimisation, rate_factor
+from engine.optimisation import Optimisation
+from engine.train import rate_factor
 from models import ood_scores, sr_vae
 from models.gan import Adversary, uniformity_loss
 from models.ood_baselines import contrastive_loss
 from models.rpn import match_anchors
 from models.sr_vae import CycleVAE, RecurrentVAE, StructureEnhancement
 from models.vos import GaussianOutliers, UncertaintyLoss
+from util.batch import Step
 
 METHODS = ["sr_vae", "vos", "plain", "generalized_odin", "csi", "gan"]
 
@@ -171,7 +173,7 @@ def test_every_method_steps_on_objects_and_on_none_and_detects(method, precision
     optimisation = Optimisation(model, config_of(method).train, hardware, before)
     names = set()
     for batch, progress in ((batch_of(3, 2), 0), (batch_of(3, 2), 0.9), (batch_of(0, 0), 0.9)):
-        losses = optimisation.step([batch], 2, 1, progress)
+        losses = optimisation.step([batch], Step(progress=progress))
         assert torch.stack(list(losses.values())).isfinite().all()
         names.add(tuple(losses))
     assert len(names) == 1
@@ -365,7 +367,7 @@ def test_the_adversary_trains_both_networks_and_not_the_detector():
     model = model_of("gan")
     adversary = Adversary(model)
     before = [parameter.clone() for parameter in adversary.networks.parameters()]
-    batches, _ = adversary([batch_of(*[1] * 9), batch_of(1)])
+    batches, _ = adversary([batch_of(*[1] * 9), batch_of(1)], Step())
     assert [batch.fakes.shape for batch in batches] == [(2, 3, 100, 100), (1, 3, 100, 100)]
     assert not any(map(torch.equal, before, adversary.networks.parameters()))
     assert all(parameter.grad is None for parameter in model.parameters())

@@ -25,8 +25,9 @@ from datasets.scenes import CLASSES, read_scenes
 from engine import task as stages
 from engine.config import Schedule
 from engine.curves import read_losses
+from engine.optimisation import Optimisation
 from engine.presets import make_config
-from engine.train import Optimisation, rate_factor
+from engine.train import rate_factor
 from tests.conftest import (
     QUICK,
     ROOT,

@@ -1,9 +1,12 @@
 """The tensor types that a model receives. NamedTuples, which the loader pins as they are."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from util.structures import Sample
 
 
 class Targets(NamedTuple):
@@ -18,18 +21,19 @@ class Targets(NamedTuple):
 class Batch(NamedTuple):
     images: Tensor  # (B, H, W, 3) uint8, padded at the bottom and right
     sizes: Tensor  # (B, 2), width and height before padding
-    padded: bool  # known on the host, so that models skip their masks without waiting
+    own_sizes: list[list[int]] | None  # the same on the host; None if no image is padded
     targets: Targets
     # This batch's share of the targets of the whole step, over all processes and accumulated
     # batches. Dividing losses by it makes the update independent of how a step is split.
     target_share: Tensor | None = None
+    share: float = 1.0  # of the step's loss
+    captioned: bool = False  # its images have tags in place of true boxes
     progress: float = 0.0  # the share of the stage's steps that are done
     fakes: Tensor | None = None  # generated images, in GAN synthesis
 
     @property
-    def own_sizes(self) -> Tensor | None:
-        """None if every image fills the batch."""
-        return self.sizes if self.padded else None
+    def padded(self) -> bool:
+        return self.own_sizes is not None
 
     def to(self, device: torch.device) -> "Batch":
         return self._replace(
@@ -37,3 +41,12 @@ class Batch(NamedTuple):
             sizes=self.sizes.to(device, non_blocking=True),
             targets=self.targets.to(device),
         )
+
+
+class Step(NamedTuple):
+    """Where a stage stands."""
+
+    number: int = 0
+    progress: float = 0.0  # the share of its steps that are done
+    rate_factor: float = 1.0
+    samples: Sequence[Sample] = ()  # of this step, over all processes
