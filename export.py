@@ -24,6 +24,7 @@ def get_parser() -> Parser:
     add("--checkpoint", type=Path, required=True, metavar="PATH", help="as for predict.py")
     add("--output", type=Path, default="model.onnx", metavar="FILE", help="default: model.onnx")
     add("--scoring", choices=get_args(Scoring) + get_args(OodScore), help="as for predict.py")
+    add("--names", metavar="LIST", help="as for predict.py")
     return parser
 
 
@@ -36,9 +37,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     from engine.detector import Detector  # torch is slow to import
     from engine.onnx_export import write_onnx
 
-    detector = Detector(args.checkpoint, DetectorOptions(scoring=args.scoring, device="cpu"))
+    detector = Detector(
+        args.checkpoint,
+        DetectorOptions(scoring=args.scoring, names=args.names, precision="fp32", device="cpu"),
+    )
     write_onnx(detector, args.output)
-    print(f"{args.output}: {len(detector.names)} classes and unknown, {detector.scoring} scoring")
+    unknown = f" and unknown, {detector.scoring} scoring" if detector.scoring else ""
+    print(f"{args.output}: {len(detector.names)} classes{unknown}")
 
 
 if __name__ == "__main__":

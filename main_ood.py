@@ -7,6 +7,8 @@ examples:
   torchrun main_ood.py                       (SR-VAE on the built-in scenes, if there is no data/)
   torchrun --nproc-per-node 8 main_ood.py --benchmark voc --method vos --download
   python main_ood.py --eval --output runs/voc
+  torchrun main_ood.py --benchmark scenes-6+4               (SR-VAE in iOD; --method plain is iOD)
+  torchrun main_ood.py --benchmark scenes-open-vocabulary   (the same for OCA)
 
 The defaults below are those of --preset paper on VOC.
 """

@@ -3,7 +3,7 @@
 from util.structures import ClassSplit
 
 
-def _names(text: str) -> tuple[str, ...]:
+def split_names(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in text.split(","))
 
 
@@ -105,12 +105,12 @@ _GROUPINGS = {
 
 
 def coco_classes(benchmark: str, grouping: str = "D") -> ClassSplit:
-    tasks = [_names(task) for task in _TASKS[benchmark]]
+    tasks = [split_names(task) for task in _TASKS[benchmark]]
     names = tuple(name for task in tasks for name in task)
     groups = [*_SUPERCATEGORIES.items(), *_GROUPINGS.get((benchmark, grouping), {}).items()]
-    group_of = {name: group for group, members in groups for name in _names(members)}
+    group_of = {name: group for group, members in groups for name in split_names(members)}
     if grouping == "A":
-        living = _names(f"{_ANIMALS}, person")
+        living = split_names(f"{_ANIMALS}, person")
         group_of = {name: "living beings" if name in living else "objects" for name in names}
     superclasses, sizes = tuple(group_of[name] for name in names), tuple(map(len, tasks))
     order = tuple(_OFFICIAL_ORDER[benchmark].split()) if grouping == "D" else ()

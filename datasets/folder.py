@@ -82,7 +82,8 @@ class DataFolder:
         self.name, self.classes, self.downloading = name, classes, downloading
         self.root, self.subset, self.most = Path(config.data), config.subset, config.max_images
         self._parts: dict[str, list[Sample]] = {}
-        if name != "scenes" and not is_own(config.benchmark) and not downloading:
+        self.is_drawn = name.startswith("scenes") and not is_own(config.benchmark)
+        if not self.is_drawn and not is_own(config.benchmark) and not downloading:
             require_data_folder(self.root)
 
     @property

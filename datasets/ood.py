@@ -30,8 +30,9 @@ FEWEST_HELD_OUT, MOST_HELD_OUT = 25, 1000
 class OodDataConfig(FolderConfig):
     benchmark: Annotated[
         str | None,
-        "the in-distribution set: voc, bdd, scenes, or the path of your own dataset. Default: voc "
-        "if there is data or --download, else scenes",
+        "OOD detection: voc, bdd, scenes, or the path of your own dataset. Incremental (iOD): "
+        "voc-10+10, voc-15+5, voc-19+1, scenes-6+4. Open vocabulary (OCA): coco-open-vocabulary, "
+        "scenes-open-vocabulary. Default: voc if there is data or --download, else scenes",
         "NAME|PATH",
     ] = None
     held_out: Annotated[

@@ -1,7 +1,8 @@
 """Drawing one image of `scenes`: shaded solids on textured ground, with true depth and normals.
 
 The camera is orthographic, with x right, y down and z away from it, in pixels. Colours and
-textures are drawn without looking at the class, so only shape tells the classes apart.
+textures are drawn without looking at the class, so only shape tells the classes apart, unless a
+name has a colour in it: "red cube".
 """
 
 from typing import NamedTuple
@@ -16,6 +17,12 @@ SIDE = 96
 RADII = (11.0, 19.0)
 OBJECTS = (2, 5)
 MIN_VISIBLE = 0.65  # of each object's outline, after occlusion and the image's border
+COLOURS = {
+    "red": (1, 0.2, 0.2),
+    "green": (0.2, 0.9, 0.2),
+    "blue": (0.25, 0.35, 1),
+    "yellow": (1, 0.9, 0.2),
+}
 _ROWS, _COLUMNS = np.mgrid[:SIDE, :SIDE] + 0.5
 
 
@@ -74,6 +81,7 @@ def _ground(rng: np.random.Generator, elevation: float) -> tuple[Array, Array, A
 
 def _solid(rng: np.random.Generator, name: str, elevation: float) -> tuple[_Solid, int]:
     """One object at a random place, size and pose, and its pixel count before any is hidden."""
+    colour, _, shape = name.rpartition(" ")
     radius = rng.uniform(*RADII)
     x, y = rng.uniform(0.6 * radius, SIDE - 0.6 * radius, 2)
     # The object's frame has y up and z towards the camera; this turns it to the camera's.
@@ -86,18 +94,19 @@ def _solid(rng: np.random.Generator, name: str, elevation: float) -> tuple[_Soli
     rows, columns = np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1)
     rows, columns = rows + int(y), columns + int(x)
     origins = rotation[:2].T @ np.stack([columns + 0.5 - x, rows + 0.5 - y]) / radius
-    distance, normals = cast(SHAPES[name], origins, rotation[2])
+    distance, normals = cast(SHAPES[shape], origins, rotation[2])
     hit = np.isfinite(distance)
     shown = hit & (rows >= 0) & (rows < SIDE) & (columns >= 0) & (columns < SIDE)
 
     points = origins[:, shown] + rotation[2, :, None] * distance[shown]
     stripes = 0.5 + 0.5 * np.sin(rng.normal(0, 4, 3) @ points + rng.uniform(0, 7))
     centre_depth = 3 * SIDE - (y - SIDE / 2) / np.tan(elevation) - 4 * RADII[1]
+    colours = _blend(rng, stripes, rng.uniform(0, 0.4))
     solid = _Solid(
         rows[shown] * SIDE + columns[shown],
         centre_depth + radius * distance[shown],
         (rotation @ normals[:, shown]).T,
-        _blend(rng, stripes, rng.uniform(0, 0.4)),
+        0.3 * colours + 0.7 * np.array(COLOURS[colour]) if colour else colours,
     )
     return solid, int(hit.sum())
 

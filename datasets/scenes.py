@@ -66,7 +66,9 @@ def _render_split(split: str, shapes: Sequence[str], count: int) -> list[dict[st
         return list(progress(scenes, f"rendering scenes ({split})", total=count))
 
 
-def read_scenes(split: str, count: int | None = None, shapes: Sequence[str] = ()) -> list[Sample]:
+def read_scenes(
+    split: str, count: int | None = None, shapes: Sequence[str] = (), classes: ClassSplit = CLASSES
+) -> list[Sample]:
     """The split's first `count` images, with every object of all four tasks. With `shapes`, other
     images, which show those classes alone and have no maps."""
     size = (IMAGES_OF_SOME_SHAPES if shapes else IMAGES)[split]
@@ -84,7 +86,7 @@ def read_scenes(split: str, count: int | None = None, shapes: Sequence[str] = ()
             folder() / "images" / f"{record['id']}.png",
             (SIDE, SIDE),
             np.array(record["boxes"], np.float32).reshape(-1, 4),
-            np.array([CLASSES.label(name, index) for name in record["names"]], np.int64),
+            np.array([classes.label(name, index) for name in record["names"]], np.int64),
             np.zeros(len(record["names"]), bool),
             "scenes",
         )

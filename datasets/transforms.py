@@ -37,6 +37,11 @@ class ImageConfig:
         require(self, "short_side long_side train_sides", "at most 8192", lambda side: side <= 8192)
         require(self, "zoom", "from 0 to 0.9", lambda share: 0 <= share <= 0.9)
 
+    def scaled(self, factor: float) -> "ImageConfig":
+        """At one size."""
+        short, long = (max(1, round(factor * side)) for side in (self.short_side, self.long_side))
+        return replace(self, short_side=short, long_side=long, train_sides=())
+
 
 class Example(NamedTuple):
     pixels: Array  # (H, W, 3) uint8

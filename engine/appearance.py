@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 
 from engine.devices import Hardware
-from models.backbone import RGB_STATISTICS, Backbone, Normalize, TinyNet
+from models.backbone import Backbone, Normalize, TinyNet
 from util.batch import Batch
 from util.structures import Array
 
@@ -20,21 +20,25 @@ def general_maps(backbone: Backbone, batch: Batch) -> Array:
     return backbone.general_map(maps, taps).float().permute(0, 2, 3, 1).cpu().numpy()
 
 
+def crops_of(image: Image.Image, boxes: Array, side: int) -> list[Image.Image]:
+    low = boxes[:, :2].clip(0, np.subtract(image.size, 1))
+    windows = np.hstack([low, boxes[:, 2:].clip(low + 1, image.size)]).tolist()
+    return [image.resize((side, side), Image.Resampling.BICUBIC, tuple(own)) for own in windows]
+
+
 def describe_boxes(
     backbone: Backbone, image: Image.Image, boxes: Array, hardware: Hardware
 ) -> Array:
     """(N, D) at unit length, from each box's own crop."""
     side = TINY_SIDE if isinstance(backbone, TinyNet) else SIDE
-    low = boxes[:, :2].clip(0, np.subtract(image.size, 1))
-    windows = np.hstack([low, boxes[:, 2:].clip(low + 1, image.size)]).tolist()
-    mean, deviation = torch.tensor(RGB_STATISTICS, device=hardware.device)
-    parts = [np.zeros((0, backbone.general_layout[0]), np.float32)]
-    for start in range(0, len(windows), AT_ONCE):
-        crops = [
-            image.resize((side, side), Image.Resampling.BICUBIC, tuple(window))
-            for window in windows[start : start + AT_ONCE]
-        ]
-        pixels = (torch.from_numpy(np.array(crops)).to(hardware.device) - mean) / deviation
+    normalize, parts = (
+        Normalize().to(hardware.device),
+        [np.zeros((0, backbone.general_layout[0]), np.float32)],
+    )
+    for start in range(0, len(boxes), AT_ONCE):
+        crops = torch.from_numpy(np.array(crops_of(image, boxes[start : start + AT_ONCE], side)))
         with torch.no_grad(), hardware.autocast():
-            parts.append(backbone.describe(pixels.permute(0, 3, 1, 2)).cpu().numpy())
+            parts.append(
+                backbone.describe(normalize.pixels(crops.to(hardware.device))).cpu().numpy()
+            )
     return np.concatenate(parts)

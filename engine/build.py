@@ -1,20 +1,25 @@
 """A config and a ClassSplit to a model, and a checkpoint to a model that is ready to detect."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
+from torch import Tensor, nn
 
+from datasets.staged import host_of
 from engine.checkpoint import Checkpoint
 from engine.config import Config
 from engine.ood_config import OodConfig
 from models.deformable_detr import DeformableDETR
-from models.faster_rcnn import FasterRCNN
 from models.gan import GanDetector
+from models.iod import IOD
 from models.o1o import O1O
+from models.oca import OCA
 from models.ood_baselines import CSI, GeneralizedODIN
 from models.ood_scores import PlainDetector
 from models.prob import PROB
 from models.sr_vae import SRVAE
+from models.two_stage import TwoStage
 from models.vos import VOS
 from util.errors import UserError
 from util.structures import ClassSplit
@@ -30,7 +35,15 @@ def build_model(config: Config, classes: ClassSplit, task: int) -> DeformableDET
             return DeformableDETR(config.model, config.loss, classes, task)
 
 
-def build_ood_model(config: OodConfig, classes: ClassSplit) -> FasterRCNN:
+def build_host(config: OodConfig, classes: ClassSplit, vectors: Tensor | None) -> IOD | OCA:
+    """OCA if there are class vectors, and else iOD."""
+    plugin = (config.uncertainty, config.sr_vae) if config.model.method == "sr_vae" else None
+    if vectors is None:
+        return IOD(config.model, classes, config.incremental, plugin)
+    return OCA(config.model, classes, vectors, config.vocabulary, plugin)
+
+
+def build_ood_model(config: OodConfig, classes: ClassSplit) -> TwoStage:
     detector = config.model, len(classes.names)
     match config.model.method:
         case "sr_vae":
@@ -47,8 +60,8 @@ def build_ood_model(config: OodConfig, classes: ClassSplit) -> FasterRCNN:
             return GanDetector(*detector, config.baselines)
 
 
-def require_offered(scoring: str, offered: Sequence[str], refused_threshold: bool) -> None:
-    if scoring not in offered:
+def require_offered(scoring: str | None, offered: Sequence[str], refused_threshold: bool) -> None:
+    if scoring and scoring not in offered:
         raise UserError(
             f"this model has no scoring {scoring}; pass --scoring with one of " + ", ".join(offered)
         )
@@ -73,7 +86,23 @@ def restore_model(
     return model.to(device).eval()
 
 
-def restore_ood_model(checkpoint: Checkpoint[OodConfig], device: torch.device) -> FasterRCNN:
-    model = build_ood_model(checkpoint.config, checkpoint.classes)
+def restore_ood_model(checkpoint: Checkpoint[OodConfig], device: torch.device) -> TwoStage:
+    model: TwoStage
+    if host_of(checkpoint.config.data.benchmark) == "ood":
+        model = build_ood_model(checkpoint.config, checkpoint.classes)
+    else:
+        model = build_host(checkpoint.config, checkpoint.classes, checkpoint.weights.get("vectors"))
+        model.enter(checkpoint.task)
     checkpoint.fill(model)
     return model.to(device).eval()
+
+
+def take_weights(start: Checkpoint[OodConfig], model: nn.Module) -> None:
+    """Any method may start from any other's detector: it takes the trained weights that it has
+    too, and fits its own statistics."""
+    with torch.random.fork_rng([]):
+        restore_ood_model(start, torch.device("cpu"))  # raises unless it is whole
+    shared = {name for name, _ in model.named_parameters() if not name.startswith("safe.")}
+    shared |= {name for name in model.state_dict() if name.startswith("backbone.")}
+    taken = {name: value for name, value in start.weights.items() if name in shared}
+    replace(start, weights=model.state_dict() | taken).fill(model)

@@ -12,6 +12,10 @@ from models.ood_config import OodScore
 from util.config import require, require_at_least_zero, require_fraction, require_positive
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+_PRECISION = (
+    "of the matrix products. auto is bf16 where that is native, but fp32 for weights that were "
+    "not trained in bf16"
+)
 
 
 @dataclass(frozen=True)
@@ -130,7 +134,7 @@ class Machine:
     """How the work is done. These may change when a run resumes."""
 
     device: Annotated[str, "cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one"] = "auto"
-    precision: Annotated[Precision, "of the matrix products; auto is fp32"] = "auto"
+    precision: Annotated[Precision, _PRECISION] = "auto"
     device_batch: Annotated[
         int | None, "images on a device at once; a step accumulates the rest. Default: by size"
     ] = None
@@ -161,11 +165,14 @@ class DetectorOptions:
         "default: objectness if the model has it, else paper; for an OOD detector its method's "
         "score, and distance for a plain one",
     ] = None
-    precision: Annotated[Precision, "of the matrix products; auto is fp32"] = "auto"
+    precision: Annotated[Precision, _PRECISION] = "auto"
     device: Annotated[str, "cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one"] = "auto"
     benchmark: Annotated[Literal["mowod", "sowod"] | None, "overrides an official file's"] = None
     task: Annotated[int | None, "overrides an official file's"] = None
     threshold: Annotated[float | None, "replaces O1O's unknown threshold"] = None
+    names: Annotated[
+        str | None, "an open-vocabulary detector's classes, with commas between", "LIST"
+    ] = None
     font: Annotated[
         str | None, "for drawn names in a script that DejaVu Sans lacks, such as Chinese", "FILE"
     ] = None

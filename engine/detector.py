@@ -1,5 +1,6 @@
 """What `oddspot.load` returns."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -11,6 +12,7 @@ import torch
 from PIL import Image, ImageOps
 
 from datasets.loader import collate
+from datasets.staged import host_of
 from datasets.transforms import for_inference
 from engine.appearance import describe_boxes, general_maps
 from engine.build import require_offered, restore_model, restore_ood_model
@@ -18,9 +20,11 @@ from engine.calibration import shown
 from engine.checkpoint import Checkpoint, open_checkpoint
 from engine.config import Config, DetectorOptions, Machine
 from engine.devices import Hardware
+from engine.encoders import text_vectors
 from engine.infer import to_detections
 from engine.ood_config import OodConfig
 from engine.ood_detection import ood_detections, shown_ood
+from models.oca import OCA
 from models.segments import foreground_boxes
 from util.batch import Batch
 from util.boxes import iou
@@ -28,7 +32,7 @@ from util.config import override_sections
 from util.draw import draw_detections, load_font
 from util.errors import UserError
 from util.images import read_image, to_rgb
-from util.structures import Array, Detections, Sample
+from util.structures import UNKNOWN, Array, ClassSplit, Detections, Sample, name_key
 
 Picture = str | PathLike[str] | Image.Image | Array
 
@@ -52,12 +56,16 @@ def _draw(picture: Picture, font: str | None, found: Detections) -> Image.Image:
 
 class _OpenWorld:
     def __init__(
-        self, stored: Checkpoint[Config], options: DetectorOptions, device: torch.device
+        self, stored: Checkpoint[Config], options: DetectorOptions, hardware: Hardware
     ) -> None:
         default = "objectness" if stored.config.model.objectness else "paper"
         settings = {"scoring": options.scoring or default, "threshold": options.threshold}
         config = override_sections(stored.config, settings)
-        self.model, self.scoring = restore_model(stored, config, device), config.evaluation.scoring
+        self.model, self.scoring = (
+            restore_model(stored, config, hardware.device),
+            config.evaluation.scoring,
+        )
+        self.names = stored.classes.names[: stored.classes.known(stored.task)]
 
     def __call__(self, batch: Batch, sample: Sample, min_score: float | None) -> Detections:
         selected = self.model.detect(batch, self.scoring)
@@ -65,18 +73,43 @@ class _OpenWorld:
         return shown(found, self.model, self.scoring, min_score)
 
 
-class _Ood:
+class _TwoStage:
     def __init__(
-        self, stored: Checkpoint[OodConfig], options: DetectorOptions, device: torch.device
+        self, stored: Checkpoint[OodConfig], options: DetectorOptions, hardware: Hardware
     ) -> None:
-        self.model, self.classes = restore_ood_model(stored, device), stored.classes
-        usable, wanted = self.model.usable_scores, options.scoring or self.model.usable_scores[-1]
-        require_offered(wanted, usable, options.threshold is not None)
-        self.scoring = usable[usable.index(wanted)]
+        self.model, self.classes = restore_ood_model(stored, hardware.device), stored.classes
+        usable = self.model.usable_scores  # iOD and OCA have none
+        self.scorings = [name for name in usable if name == options.scoring] or list(usable[-1:])
+        if options.scoring and not usable:
+            raise UserError(f"{stored.path} calls nothing unknown; drop --scoring")
+        require_offered(options.scoring, usable, options.threshold is not None)
+        self.scoring = next(iter(self.scorings), None)
+        if options.names is not None and isinstance(self.model, OCA):
+            self.classes = _take_vocabulary(self.model, options.names, stored, hardware)
+        self.names = self.classes.names[: getattr(self.model, "known", self.model.classes)]
 
     def __call__(self, batch: Batch, sample: Sample, min_score: float | None) -> Detections:
-        (found,) = ood_detections(self.model, batch, [sample], self.classes, [self.scoring])
+        (found,) = ood_detections(self.model, batch, [sample], self.classes, self.scorings)
         return shown_ood(found, self.model, self.scoring, min_score)
+
+
+def _take_vocabulary(
+    model: OCA, given: str | Sequence[str], stored: Checkpoint[OodConfig], hardware: Hardware
+) -> ClassSplit:
+    """A name that it was trained with keeps its vector; only the others need the encoder."""
+    typed = given.split(",") if isinstance(given, str) else given
+    names = tuple({name_key(name): name.strip() for name in typed if name.strip()}.values())
+    if not names or UNKNOWN in map(name_key, names):
+        raise UserError(f'--names must list class names other than {UNKNOWN}, such as "cat, mug"')
+    labels = torch.tensor([stored.classes.label_or_unknown(name) for name in names])
+    new = labels == stored.classes.unknown
+    vectors = model.vectors.cpu()[labels.masked_fill(new, 0)]
+    if unseen := [name for name, is_new in zip(names, new, strict=True) if is_new]:
+        vectors[new] = torch.from_numpy(
+            text_vectors(stored.provenance["encoder"], unseen, hardware)
+        ).float()
+    model.use_vocabulary(vectors)
+    return ClassSplit(names, names, (len(names),))
 
 
 class Detector:
@@ -87,13 +120,16 @@ class Detector:
             load_font(13, self.font)  # a wrong one shows now
         stored = open_checkpoint(Path(checkpoint), options.benchmark, options.task)
         stored.require(options.benchmark, options.task)
-        self._find = (_Ood if stored.program == "ood" else _OpenWorld)(
-            stored, options, self.hardware.device
+        if options.names is not None and host_of(stored.config.data.benchmark) != "oca":
+            raise UserError(f"{stored.path} is not an open-vocabulary detector; drop --names")
+        self.hardware = self.hardware.for_weights(stored.provenance)
+        self._find = (_TwoStage if stored.program == "ood" else _OpenWorld)(
+            stored, options, self.hardware
         )
         self.model, self.scoring = self._find.model, self._find.scoring
         images, self.min_score = stored.config.images, options.min_score
         self.images = replace(images, short_side=options.short_side or images.short_side)
-        self.names = stored.classes.names[: stored.classes.known(stored.task)]
+        self.names = self._find.names
 
     def describe(self, image: Image.Image, boxes: Array) -> Array:
         """(N, D) at unit length: what each box of an upright RGB image looks like."""

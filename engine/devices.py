@@ -2,8 +2,9 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -37,6 +38,12 @@ def _choose_device(name: str) -> torch.device:
     return device
 
 
+def _has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 class _Reader(Dataset[T]):
     def __init__(self, read: Callable[[Any], T]) -> None:
         self.read = read
@@ -48,8 +55,15 @@ class _Reader(Dataset[T]):
 class Hardware:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.device = machine, _choose_device(machine.device)
-        self.precision = "fp32" if machine.precision == "auto" else machine.precision
-        self.on_gpu = self.device.type == "cuda"
+        self.on_gpu, self.precision = self.device.type == "cuda", machine.precision
+        if machine.precision == "auto":
+            self.precision = "bf16" if _has_native_bf16(self.device) else "fp32"
+
+    def for_weights(self, provenance: Mapping[str, Any]) -> "Hardware":
+        """`auto` takes bf16 only for weights that were trained, and so checked, in it."""
+        if self.machine.precision == "auto" and provenance.get("precision") != "bf16":
+            return Hardware(replace(self.machine, precision="fp32"))
+        return self
 
     def place(self, model: nn.Module) -> None:
         """Move a filled model here. On a CPU, its frozen features go through the cache."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from engine.calibration import shown_scores
 from engine.detector import Detector
-from models.faster_rcnn import FasterRCNN
+from models.two_stage import TwoStage
 from oddspot import __version__
 from util.batch import Batch, Targets
 from util.errors import UserError
@@ -44,23 +44,25 @@ class WholeDetector(nn.Module):
             pixels = F.interpolate(pixels.permute(2, 0, 1)[None], sides, mode="bilinear")
             pixels = pixels[0].permute(1, 2, 0)
         batch = Batch(pixels[None], size_of(pixels)[None], None, Targets(*[torch.zeros(1, 0)] * 3))
-        if not isinstance(self.model, FasterRCNN):
+        if not isinstance(self.model, TwoStage):
             boxes, scores, labels = (x[0] for x in self.model.detect(batch, self.scoring))
             return boxes * size_of(image).repeat(2), scores, labels.clamp(max=self.unknown)
         found = self.model.detect(batch)
+        boxes = found.rois[:, 1:] * (size_of(image) / size_of(pixels)).repeat(2)
+        if not self.scoring:
+            return boxes, found.scores, found.labels
         ood_scores = self.model.ood_score(found, self.scoring)
         cut = self.model.score_cuts[self.model.score_names.index(self.scoring)]
-        boxes = found.rois[:, 1:] * (size_of(image) / size_of(pixels)).repeat(2)
         labels = found.labels.masked_fill(ood_scores < cut, self.unknown)
         return boxes, found.scores, labels, ood_scores.float()
 
 
 def _metadata(detector: Detector) -> dict[str, Any]:
     model = detector.model
-    if isinstance(model, FasterRCNN):
+    if isinstance(model, TwoStage):
         known = unknown = float(model.confidence_cut)
     else:
-        known, unknown = shown_scores(model, detector.scoring)
+        known, unknown = shown_scores(model, str(detector.scoring))
     return {
         "names": [*detector.names, "unknown"],
         "scoring": detector.scoring,
@@ -77,7 +79,7 @@ def write_onnx(detector: Detector, path: Path) -> None:
     if sum(weights.nbytes for weights in whole.parameters()) > MOST_BYTES:
         raise UserError("this model's weights pass ONNX's limit of 2 GB; export a smaller backbone")
     outputs = ["boxes", "scores", "labels"]
-    outputs += ["ood_scores"] if isinstance(detector.model, FasterRCNN) else []
+    outputs += ["ood_scores"] if isinstance(detector.model, TwoStage) and detector.scoring else []
     free = torch.export.Dim.DYNAMIC
     for logger in ("torch.onnx", "onnxscript"):
         logging.getLogger(logger).setLevel(logging.ERROR)

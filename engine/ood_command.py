@@ -12,16 +12,23 @@ from datasets.folder import (
     require_data_folder,
 )
 from datasets.ood import ID_CLASSES
-from engine.ood_config import OodConfig, make_ood_config
+from datasets.staged import INCREMENTAL, OPEN_VOCABULARY
+from engine.ood_config import OodConfig
+from engine.ood_presets import make_ood_config
 from util.config import to_flat_dict
 from util.files import read_json
+
+BUILT_IN = (*ID_CLASSES, *INCREMENTAL, *OPEN_VOCABULARY)
 
 
 @dataclass(frozen=True)
 class OodCommand:
     eval: Annotated[bool, "evaluate every run under --output, and print their table"] = False
     checkpoint: Annotated[
-        str | None, "start from these weights, or with --eval evaluate them", "PATH"
+        str | None,
+        "start from these weights (of iOD or OCA: go on with the next stage), or with --eval "
+        "evaluate them",
+        "PATH",
     ] = None
     output: Annotated[
         str | None,
@@ -34,7 +41,7 @@ class OodCommand:
         """Those of the typed flags that change the config."""
         flags = {name: typed[name] for name in to_flat_dict(OodConfig()) if name in typed}
         if "benchmark" in flags:
-            flags["benchmark"] = checked_benchmark(flags["benchmark"], tuple(ID_CLASSES))
+            flags["benchmark"] = checked_benchmark(flags["benchmark"], BUILT_IN)
         make_ood_config(self.with_benchmark(flags))
         if "data" in flags and not self.download:
             require_data_folder(Path(flags["data"]))

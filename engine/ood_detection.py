@@ -10,15 +10,15 @@ from engine.devices import Hardware
 from engine.infer import infer
 from evaluation.display import worth_showing
 from evaluation.ood import Detected
-from models.faster_rcnn import FasterRCNN
 from models.ood_config import OodScore
+from models.two_stage import TwoStage
 from util.batch import Batch
 from util.errors import UserError
 from util.structures import ClassSplit, Detections, OodDetections, Sample
 
 
 def ood_detections(
-    model: FasterRCNN,
+    model: TwoStage,
     batch: Batch,
     samples: Sequence[Sample],
     classes: ClassSplit,
@@ -39,7 +39,7 @@ def ood_detections(
 
 
 def detect_all(
-    model: FasterRCNN,
+    model: TwoStage,
     samples: list[Sample],
     classes: ClassSplit,
     images: ImageConfig,
@@ -56,11 +56,12 @@ def detect_all(
 
 
 def shown_ood(
-    found: OodDetections, model: FasterRCNN, name: OodScore, min_score: float | None = None
+    found: OodDetections, model: TwoStage, name: OodScore | None, min_score: float | None = None
 ) -> Detections:
     """Objects under γ become unknown. `min_score` replaces θ, and 0 keeps every detection."""
-    rejected = found.ood_scores[name] < float(model.score_cuts[model.score_names.index(name)])
-    found = replace(found, labels=np.where(rejected, found.classes.unknown, found.labels))
+    if name:
+        rejected = found.ood_scores[name] < float(model.score_cuts[model.score_names.index(name)])
+        found = replace(found, labels=np.where(rejected, found.classes.unknown, found.labels))
     if min_score == 0:
         return found
     least = float(model.confidence_cut) if min_score is None else min_score

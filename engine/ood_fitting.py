@@ -12,18 +12,35 @@ from engine.infer import infer
 from engine.ood_config import OodConfig
 from engine.ood_detection import detect_all
 from engine.train import derived_seed
-from evaluation.ood import Kept
+from evaluation.ood import Detected, Kept
 from evaluation.separation import acceptance_cut
-from models.faster_rcnn import FasterRCNN, Found
 from models.layers import in_float32
 from models.ood_scores import PlainDetector
+from models.two_stage import Found, TwoStage
 from util.batch import Batch
 from util.process import say
 from util.structures import ClassSplit, Sample
 
 
+def fit_confidence(
+    model: TwoStage,
+    samples: list[Sample],
+    classes: ClassSplit,
+    config: OodConfig,
+    hardware: Hardware,
+) -> Detected:
+    """θ. Returns the detections that it was fitted on."""
+    detected = detect_all(model.eval(), samples, classes, config.images, hardware, "thresholds")
+    theta = detected.curves().confidence_threshold(len(samples))
+    if theta is None:
+        say(f"no object is found to fit θ on, so it stays at {float(model.confidence_cut)}")
+    else:
+        model.confidence_cut.fill_(theta)
+    return detected
+
+
 def fit_thresholds(
-    model: FasterRCNN,
+    model: TwoStage,
     trained: list[Sample],
     held_out: list[Sample],
     classes: ClassSplit,
@@ -31,16 +48,10 @@ def fit_thresholds(
     hardware: Hardware,
 ) -> None:
     """The protocol's rules for θ and γ, on held-out training images in place of the test set."""
-    arguments = model.eval(), held_out, classes, config.images, hardware, "thresholds"
-    detected = detect_all(*arguments)
-    theta = detected.curves().confidence_threshold(len(held_out))
-    if theta is None:
-        say(f"no held-out object is found, so θ stays at {float(model.confidence_cut)}")
-    else:
-        model.confidence_cut.fill_(theta)
+    detected = fit_confidence(model, held_out, classes, config, hardware)
     if isinstance(model, PlainDetector):
         fit_scores(model, trained, config, hardware)
-        detected = detect_all(*arguments)
+        detected = detect_all(model, held_out, classes, config.images, hardware, "thresholds")
     kept = Kept(detected, float(model.confidence_cut))
     for name in model.usable_scores:
         if (gamma := acceptance_cut(kept.scores(name).values)) is not None:

@@ -2,7 +2,8 @@
 
 import re
 import shlex
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +12,30 @@ import torch
 from datasets.folder import is_own
 from datasets.ood import OodBenchmark
 from datasets.own_ood import OwnOodBenchmark, open_ood_benchmark
-from engine.build import build_ood_model
+from datasets.staged import StagedBenchmark, host_of
+from engine.build import build_ood_model, take_weights
 from engine.checkpoint import FILE_NAME, Checkpoint, load_ood_checkpoint
 from engine.checks import check_images
 from engine.devices import Hardware
 from engine.ood_command import OodCommand, finished_ood_runs
-from engine.ood_config import OodConfig, make_ood_config
+from engine.ood_config import EVALUATION_FLAGS, OodConfig, training_settings
 from engine.ood_fitting import fit_thresholds
+from engine.ood_presets import make_ood_config
 from engine.ood_report import TestSets, compare_runs, evaluate_run
 from engine.run_folder import claim, locked, tidy, training_record
+from engine.staged import train_stages
+from engine.staged_report import evaluate_stage
 from engine.train import fit
 from evaluation.ood_tables import additions_table, ood_caption, ood_notes, protocol_table
-from evaluation.tables import markdown, write_table
+from evaluation.staged import published_table, stage_table
+from evaluation.tables import Table, caption, markdown, write_table
 from models.backbone import load_pretrained
 from models.gan import Adversary, GanDetector
-from util.config import override_sections, to_flat_dict
+from util.config import override_sections
 from util.distributed import agreed
 from util.errors import UserError
 from util.process import is_first, say
 from util.structures import annotation_digest
-
-EVALUATION_FLAGS = {"data", "ood_sets", "leave_out"}  # the weights do not depend on them
 
 
 def train_method(
@@ -43,12 +47,12 @@ def train_method(
     folder: Path,
 ) -> Checkpoint[OodConfig]:
     classes, (trained, held_out) = benchmark.classes, benchmark.training()
-    settings = {k: v for k, v in to_flat_dict(config).items() if k not in EVALUATION_FLAGS}
+    settings = training_settings(config)
     if isinstance(benchmark, OwnOodBenchmark):
         say(benchmark.dataset.summary())
         settings |= {"benchmark": "your own", "classes": list(classes.names)}  # it may move
     settings["training_annotations"] = annotation_digest(trained + held_out)
-    claim(folder, {"program": "ood"} | settings | {"starting_weights": start and start.digest})
+    claim(folder, settings | {"starting_weights": start and start.digest})
     if agreed((folder / FILE_NAME).exists()):
         say(f"{folder} is already trained")
         return load_ood_checkpoint(tidy(folder))
@@ -58,7 +62,9 @@ def train_method(
     torch.manual_seed(config.run.seed)
     model = build_ood_model(config, classes)
     if start:
-        _start_from(start, model, benchmark)
+        if start.classes.names != classes.names:
+            raise UserError(f"{start.path} has other classes; pass a checkpoint of this benchmark")
+        take_weights(start, model)
     else:
         load_pretrained(model.backbone, config.model.backbone_weights, "--backbone-weights")
     hardware.place(model)
@@ -81,27 +87,52 @@ def train_method(
     return load_ood_checkpoint(tidy(folder))
 
 
-def _start_from(start: Checkpoint[OodConfig], model: torch.nn.Module, data: OodBenchmark) -> None:
-    """Any method may start from any other's detector: it takes the trained weights that it has
-    too, and fits its own statistics."""
-    if start.classes.names != data.classes.names:
-        raise UserError(f"{start.path} has other classes; pass a checkpoint of this benchmark")
-    start.fill(build_ood_model(start.config, start.classes))
-    shared = {name for name, _ in model.named_parameters() if not name.startswith("safe.")}
-    shared |= {name for name in model.state_dict() if name.startswith("backbone.")}
-    taken = {name: value for name, value in start.weights.items() if name in shared}
-    replace(start, weights=model.state_dict() | taken).fill(model)
-
-
 def run_method(command: OodCommand, flags: dict[str, Any], hardware: Hardware) -> None:
     start = load_ood_checkpoint(Path(command.checkpoint)) if command.checkpoint else None
     if start:
         inherited = asdict(start.config.model) | {"preset": start.config.run.preset}
+        if host_of(start.config.data.benchmark) != "ood":  # its later stages follow
+            start.require(flags.get("benchmark"), None)
+            inherited = start.flags | inherited
         flags = {"benchmark": start.config.data.benchmark} | inherited | flags
     flags = command.with_benchmark(flags)
     config, folder = make_ood_config(flags), command.output_folder(flags)
     say(f"{flags['benchmark']}: {config.model.method}, preset {config.run.preset}, in {folder}")
-    benchmark = open_ood_benchmark(config.data, command.download)
+    job = _run_ood if host_of(config.data.benchmark) == "ood" else _run_stages
+    folder = job(config, flags, start, command.download, hardware, folder)
+    say(f"Results: {folder}    Pictures: {folder / 'figures'}")
+    say(f"Curves: tensorboard --logdir {shlex.quote(str(folder / 'tensorboard'))}")
+
+
+def _run_stages(
+    config: OodConfig,
+    flags: dict[str, Any],
+    start: Checkpoint[OodConfig] | None,
+    downloading: bool,
+    hardware: Hardware,
+    folder: Path,
+) -> Path:
+    benchmark, rows = StagedBenchmark(config.data, downloading), {}
+    check_images(benchmark.test())
+    with locked(folder):
+        for checkpoint in train_stages(config, flags, benchmark, start, hardware, folder):
+            record, results = evaluate_stage(
+                checkpoint, config, benchmark, hardware, checkpoint.path.parent
+            )
+            rows[f"stage {checkpoint.task}"] = [record]
+    say(f"\n{caption(record)}\n\n{markdown(stage_table(rows))}")
+    return results
+
+
+def _run_ood(
+    config: OodConfig,
+    flags: dict[str, Any],
+    start: Checkpoint[OodConfig] | None,
+    downloading: bool,
+    hardware: Hardware,
+    folder: Path,
+) -> Path:
+    benchmark = open_ood_benchmark(config.data, downloading)
     sets = TestSets.read(benchmark)  # whatever is wrong with them shows before any training
     with locked(folder):
         checkpoint = train_method(config, flags, benchmark, start, hardware, folder)
@@ -109,8 +140,7 @@ def run_method(command: OodCommand, flags: dict[str, Any], hardware: Hardware) -
     rows = {str(config.model.method): [record]}
     say(f"\n{ood_caption(record)}\n\n{markdown(protocol_table(rows))}")
     say("\n".join(["", markdown(additions_table(rows)), *ood_notes(rows)]))
-    say(f"Results: {folder}    Pictures: {folder / 'figures'}")
-    say(f"Curves: tensorboard --logdir {shlex.quote(str(folder / 'tensorboard'))}")
+    return folder
 
 
 def evaluate_runs(command: OodCommand, flags: dict[str, Any], hardware: Hardware) -> None:
@@ -125,41 +155,64 @@ def evaluate_runs(command: OodCommand, flags: dict[str, Any], hardware: Hardware
     usable = EVALUATION_FLAGS | {"subset", "max_images", "short_side", "long_side"}
     usable |= {"benchmark"} if is_own(flags.get("benchmark")) else set()
     changes = {name: value for name, value in flags.items() if name in usable}
-    rows: dict[str, list[dict[str, Any]]] = {}
+    by_host: dict[str, dict[str, list[dict[str, Any]]]] = {}
     folders: dict[str, Path] = {}
-    sets: dict[object, TestSets] = {}
+    read_sets = cache(lambda data: TestSets.read(open_ood_benchmark(data, command.download)))
+    read_staged = cache(lambda data: StagedBenchmark(data, command.download))
     for run in runs:
         checkpoint = load_ood_checkpoint(run)
         checkpoint.require(flags.get("benchmark"), None)
         config = override_sections(checkpoint.config, changes)
         say(f"{config.data.benchmark}: evaluating {checkpoint.path}")
-        if config.data not in sets:
-            sets[config.data] = TestSets.read(open_ood_benchmark(config.data, command.download))
-        folder = checkpoint.path.parent
-        if checkpoint.classes.names != sets[config.data].classes.names:
+        host, folder = host_of(config.data.benchmark), checkpoint.path.parent
+        data: Any = (read_sets if host == "ood" else read_staged)(config.data)
+        if checkpoint.classes.names != data.classes.names:
             raise UserError(f"{checkpoint.path} has other classes than {config.data.benchmark}")
         if command.checkpoint and (command.output or checkpoint.path.name != FILE_NAME):
             folder = command.output_folder(checkpoint.flags) / run.relative_to(root)
         with locked(folder):
-            record, folder = evaluate_run(checkpoint, config, sets[config.data], hardware, folder)
+            evaluate = evaluate_run if host == "ood" else evaluate_stage
+            record, folder = evaluate(checkpoint, config, data, hardware, folder)
         parts = [part for part in run.relative_to(root).parts if not re.fullmatch(r"seed\d+", part)]
         title = "/".join(parts) or config.model.method
-        rows.setdefault(title, []).append(record)
-        folders.setdefault(title, folder)
-    captions = {ood_caption(record) for records in rows.values() for record in records}
-    if len(captions) > 1:
+        by_host.setdefault(host, {}).setdefault(title, []).append(record)
+        if host == "ood":
+            folders.setdefault(title, folder)
+    # The table of one run lies with its results, and so is kept apart from other evaluations'.
+    output = folder if runs == [root] else Path(command.output or root)
+    for kind, rows in by_host.items():
+        _write_tables(kind, rows, root, output)
+    if is_first() and len(folders) > 1:
+        compare_runs(folders, output / "figures")
+
+
+def _write_tables(
+    host: str, rows: dict[str, list[dict[str, Any]]], root: Path, output: Path
+) -> None:
+    records = [record for runs in rows.values() for record in runs]
+    captions = {(r["benchmark"], (ood_caption if host == "ood" else caption)(r)) for r in records}
+    if len(captions) > (1 if host == "ood" else len(dict(captions))):
         raise UserError(
             f"the runs in {root} were scored on different images; pass one run's folder as "
             "--output, or the same --ood-sets and --max-images for all"
         )
-    # The table of one run lies with its results, and so is kept apart from other evaluations'.
-    output = folder if runs == [root] else Path(command.output or root)
-    tables = {"results-ood": protocol_table(rows), "results-ood-additions": additions_table(rows)}
-    say(f"\n{(caption := captions.pop())}")
+    tables: dict[str, Table]
+    if host == "ood":
+        tables = {
+            "results-ood": protocol_table(rows),
+            "results-ood-additions": additions_table(rows),
+        }
+        notes = ood_notes(rows)
+    else:
+        name = "results-incremental" if host == "iod" else "results-open-vocabulary"
+        tables, notes = {name: stage_table(rows)}, []
+        if published := published_table(rows):
+            tables[f"{name}-published"] = published
+        if not all(record["published"] for record in records):
+            notes.append("Runs on other images, regions or vectors do not compare with the paper.")
+    say(note := "\n" + "\n".join(text for _, text in sorted(captions)))
     for name, table in tables.items():
         say(f"\n{markdown(table)}")
         if is_first():
-            write_table(output / name, table, caption)
-    if is_first() and len(rows) > 1:
-        compare_runs(folders, output / "figures")
-    say("\n".join([*ood_notes(rows), "", f"Tables: {output / 'results-ood'}.md, .csv and .tex"]))
+            write_table(output / name, table, note.strip())
+    say("\n".join([*notes, "", f"Tables: {output / next(iter(tables))}.md, .csv and .tex"]))

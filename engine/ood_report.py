@@ -22,8 +22,8 @@ from evaluation.ood import Detected, Kept, evaluate_ood
 from evaluation.ood_figures import draw_panels, plot_histograms, plot_rocs, stack_pictures
 from evaluation.results import write_detections
 from evaluation.separation import METRICS, Separation
-from models.faster_rcnn import FasterRCNN
 from models.sr_vae import SRVAE
+from models.two_stage import TwoStage
 from util.distributed import agreed
 from util.files import digest, read_json, write_json
 from util.process import is_first
@@ -78,7 +78,7 @@ def _draw_panels(path: Path, model: SRVAE, samples: list[Sample], config: OodCon
 
 def _draw(
     folder: Path,
-    model: FasterRCNN,
+    model: TwoStage,
     sets: Mapping[str, Detected],
     metrics: Mapping[str, Any],
     config: OodConfig,
@@ -121,6 +121,7 @@ def evaluate_run(
     folder: Path,
 ) -> tuple[dict[str, Any], Path]:
     """The metrics, and the folder that holds them. The same evaluation is never run twice."""
+    hardware = hardware.for_weights(checkpoint.provenance)
     sizes = config.images.short_side, config.images.long_side
     data = [images_key(own.samples) for own in sets.all()], list(sets.ood)
     key = digest([checkpoint.digest, sizes, data, hardware.precision])

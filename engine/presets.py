@@ -127,24 +127,33 @@ def laptop() -> Config:
 
 
 def default_preset(benchmark: str) -> str:
-    return "tiny" if benchmark == "scenes" else "laptop" if is_own(benchmark) else "paper"
+    return "tiny" if benchmark.startswith("scenes") else "laptop" if is_own(benchmark) else "paper"
+
+
+def implied_schedules(
+    first: Schedule, later: Mapping[str, Schedule], typed: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The first stage's typed flags reach the later stages, which `later` has by their prefix."""
+    implied: dict[str, Any] = {}
+    for name in typed.keys() & asdict(first).keys() - {"lr_drops"}:
+        for prefix, schedule in later.items():
+            implied[prefix + name] = typed[name]
+            if name in ("lr", "backbone_lr") and getattr(first, name):  # in proportion
+                implied[prefix + name] *= getattr(schedule, name) / getattr(first, name)
+    for prefix, schedule in {"": first, **later}.items():
+        implied |= schedule.implied(implied | dict(typed), prefix)
+    return implied
 
 
 def _implied(base: Config, typed: Mapping[str, Any]) -> dict[str, Any]:
     """What typed flags mean for the settings that were not typed."""
-    implied: dict[str, Any] = {}
     later = {"later_": base.train_later, "replay_": base.train_replay}
-    for name in typed.keys() & asdict(base.train).keys() - {"lr_drops"}:
-        for prefix, schedule in later.items():
-            implied[prefix + name] = typed[name]
-            if name in ("lr", "backbone_lr") and getattr(base.train, name):  # in proportion
-                implied[prefix + name] *= getattr(schedule, name) / getattr(base.train, name)
+    implied = implied_schedules(base.train, later, typed)
     proposals = base.train_proposals
     if typed.get("batch_size", proposals.batch_size) < proposals.batch_size:
         implied["proposal_batch_size"] = typed["batch_size"]
         implied["proposal_lr"] = proposals.lr * typed["batch_size"] / proposals.batch_size
-    for prefix, schedule in ({"": base.train, "proposal_": proposals} | later).items():
-        implied |= schedule.implied(implied | dict(typed), prefix)
+    implied |= proposals.implied(typed, "proposal_")
     if "short_side" in typed:
         area = min(1, (typed["short_side"] / base.images.short_side) ** 2)
         per_level = max(20, round(base.proposals.per_level * area))

@@ -28,6 +28,7 @@ from models.geometry import STATISTICS
 from models.proposals import ProposalNetwork
 from models.segments import object_segments
 from util.batch import Batch
+from util.boxes import share_inside
 from util.distributed import agreed
 from util.errors import UserError
 from util.files import cache_folder, digest, file_stamp
@@ -108,8 +109,7 @@ def _single(segments: Proposals, sample: Sample) -> Proposals:
     wholes, kept = sample.boxes, []
     for row, box in enumerate(segments.boxes):
         crowd = ((box[:2] < centres) & (centres < box[2:])).all(1).sum() >= 3
-        shared = np.minimum(box[2:], wholes[:, 2:]) - np.maximum(box[:2], wholes[:, :2])
-        if not crowd and shared.clip(0).prod(1).max(initial=0) < 0.7 * (box[2:] - box[:2]).prod():
+        if not crowd and share_inside(box, wholes).max(initial=0) < 0.7:
             wholes = np.vstack([wholes, box])
             kept.append(row)
     return Proposals(segments.boxes[kept], segments.scores[kept])

@@ -134,6 +134,7 @@ def evaluate_task(
     samples = relabelled(samples, benchmark.classes, checkpoint.classes)
     published = not is_own(config.data.benchmark) and benchmark.classes == checkpoint.classes
     check_images(samples)
+    hardware = hardware.for_weights(checkpoint.provenance)
     sizes = config.images.short_side, config.images.long_side
     key = digest(
         [checkpoint.digest, task, settings, sizes, images_key(samples), hardware.precision]

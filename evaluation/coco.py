@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from util.boxes import overlapping_pairs
+from util.boxes import overlapping_pairs, share_inside
 from util.structures import Array, Detections, Sample
 
 IOUS = np.linspace(0.5, 0.95, 10)
@@ -98,3 +98,20 @@ class PrecisionCurves:
         f1 = 2 * precision * RECALLS / np.maximum(precision + RECALLS, 1e-300)
         best = scores[np.arange(len(f1)), f1.argmax(1)]
         return round(float(best[best != 0].mean()), 4) if best.any() else None
+
+
+def ap50_by_class(samples: Sequence[Sample], found: Sequence[Detections]) -> dict[int, float]:
+    """Of the classes with objects. A detection that hits none, but lies in a crowd of its class, is
+    left out."""
+    hits = np.split(
+        match(samples, found, True, IOUS[:1]).target[0] >= 0, np.cumsum([*map(len, found)])
+    )
+    judged = []
+    for sample, own, hit in zip(samples, found, hits, strict=False):
+        crowds = sample.select(sample.difficult)
+        inside = share_inside(own.boxes[:, None], crowds.boxes) >= IOUS[0]
+        judged.append(own.select(hit | ~(inside & (own.labels[:, None] == crowds.labels)).any(1)))
+    matches = match(samples, judged, True, IOUS[:1])
+    precision, _ = PrecisionCurves(matches, found[0].classes.unknown).at(np.ones(len(samples)))
+    labels = np.unique(matches.object_labels).tolist()
+    return dict(zip(labels, (100 * precision.mean((1, 2))).tolist(), strict=True))

@@ -35,10 +35,10 @@ def printf_round(values: Array, decimals: int) -> Array:
     return np.asarray(rounded)
 
 
-def _best_hit(boxes: Array, keys: Array, objects: Array, object_keys: Array) -> Array:
-    """For each box, the object with its key that it overlaps most, if by over 0.5; else -1."""
+def _best_hit(boxes: Array, keys: Array, objects: Array, object_keys: Array, iou: float) -> Array:
+    """For each box, the object with its key that it overlaps most, if by over `iou`; else -1."""
     row, other, overlap = overlapping_pairs(boxes, keys, objects, object_keys, inclusive=True)
-    order = np.flatnonzero(overlap > 0.5)
+    order = np.flatnonzero(overlap > iou)
     order = order[np.argsort(-overlap[order], kind="stable")]
     hit_rows, best = np.unique(row[order], return_index=True)
     hits = np.full(len(boxes), -1)
@@ -47,7 +47,11 @@ def _best_hit(boxes: Array, keys: Array, objects: Array, object_keys: Array) -> 
 
 
 def judge(
-    samples: Sequence[Sample], found: Sequence[Detections], known: int, unknown: int
+    samples: Sequence[Sample],
+    found: Sequence[Detections],
+    known: int,
+    unknown: int,
+    iou: float = 0.5,
 ) -> Verdicts:
     """An image that is listed twice counts its objects twice, but each can be found only once."""
     distinct = list({sample.id: sample for sample in samples}.values())
@@ -74,8 +78,8 @@ def judge(
     image, labels, boxes = places[line[order]], labels[order], boxes[order]
 
     object_keys = object_image * (unknown + 1) + object_labels
-    hit = _best_hit(boxes, image * (unknown + 1) + labels, objects, object_keys)
-    on_unknown = _best_hit(boxes, image * (unknown + 1) + unknown, objects, object_keys) >= 0
+    hit = _best_hit(boxes, image * (unknown + 1) + labels, objects, object_keys, iou)
+    on_unknown = _best_hit(boxes, image * (unknown + 1) + unknown, objects, object_keys, iou) >= 0
     ignored = np.append(difficult, False)[hit]
     target = np.where(ignored, -1, hit)
     true = np.zeros(len(hit), bool)
@@ -86,9 +90,21 @@ def judge(
     )
 
 
-def _average_precision(recall: Array, precision: Array) -> float:
-    best_from = np.append(np.maximum.accumulate(precision[::-1])[::-1], 0)
-    return float(100 * best_from[np.searchsorted(recall, RECALL_LEVELS)].mean())
+def _curve(verdicts: Verdicts, label: int) -> tuple[slice, Array, Array, Array]:
+    """A class's rows, and down them its recall, judged detections and precision."""
+    rows = slice(*np.searchsorted(verdicts.labels, [label, label + 1]))
+    true = verdicts.true[rows].cumsum()
+    judged = true + verdicts.false[rows].cumsum()
+    return rows, true / max(verdicts.positives[label], 1), judged, true / np.maximum(judged, 1)
+
+
+def ap_by_class(verdicts: Verdicts, labels: Sequence[int]) -> dict[int, float]:
+    ap = {}
+    for label in labels:
+        _, recall, _, precision = _curve(verdicts, label)
+        best_from = np.append(np.maximum.accumulate(precision[::-1])[::-1], 0)
+        ap[label] = float(100 * best_from[np.searchsorted(recall, RECALL_LEVELS)].mean())
+    return ap
 
 
 def _metrics(
@@ -100,15 +116,11 @@ def _metrics(
 ) -> dict[str, Any]:
     previous, known, unknown = classes.known(task - 1), classes.known(task), classes.unknown
     verdicts = judge(samples, found, known, unknown)
-    ap = dict.fromkeys([*range(known), unknown], 0.0)
+    ap = ap_by_class(verdicts, [*range(known), unknown])
     errors_at_cut = judged_at_cut = 0
-    for label in ap:
-        rows = slice(*np.searchsorted(verdicts.labels, [label, label + 1]))
-        true = verdicts.true[rows].cumsum()
-        judged = true + verdicts.false[rows].cumsum()
-        recall = true / max(verdicts.positives[label], 1)
-        ap[label] = _average_precision(recall, true / np.maximum(judged, 1))
-        if label != unknown and len(true):
+    for label in range(known):
+        rows, recall, judged, _ = _curve(verdicts, label)
+        if len(recall):
             cut = np.abs(recall - 0.8).argmin()
             errors_at_cut += int(verdicts.on_unknown[rows][: cut + 1].sum())
             judged_at_cut += int(judged[cut])

@@ -63,3 +63,24 @@ OOD_TABLE_1: dict[str, dict[str, str]] = {
         "sr_vae": "32.23 90.69 21.81 93.55 31.5",
     },
 }
+
+# Table 3 of the same slides: mAP50 on VOC 10+10, 15+5 and 19+1, and then mAP75.
+INCREMENTAL_TABLE = {
+    "Faster ILOD": "62.2 67.9 68.6 - - -",
+    "ORE": "64.6 68.5 68.9 - - -",
+    "OW-DETR": "65.7 69.4 70.2 - - -",
+    "ROSETTA": "66.8 69.2 69.6 - - -",
+    "iOD": "66.3 67.8 70.2 35.3 36.6 36.0",
+    "iOD + SR-VAE": "69.6 70.4 71.8 37.6 39.5 40.1",
+}
+
+# Table 2 of the same slides: AP50 on COCO's 17 novel classes, and on all 65.
+VOCABULARY_TABLE = {
+    "WSDDN": "19.7 19.6",
+    "Cap2Det": "20.3 20.1",
+    "OVR-CNN": "22.8 39.9",
+    "RegionCLIP": "26.8 47.5",
+    "Detic": "27.8 45.0",
+    "OCA": "36.6 49.4",
+    "OCA + SR-VAE": "40.1 49.5",
+}

@@ -1,6 +1,8 @@
 """Backbones: 8-bit images to feature maps, finest first."""
 
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -38,13 +40,17 @@ class Normalize(nn.Module):
         super().__init__()
         self.register_buffer("statistics", torch.tensor(statistics), persistent=False)
 
-    def forward(self, batch: Batch) -> Tensor:
-        # Whole rows at once: a last axis of 3 does not vectorise.
-        mean, deviation = self.statistics.repeat(1, batch.images.shape[2])
-        pixels: Tensor = (batch.images.flatten(2) - mean).div_(deviation).unflatten(2, (-1, 3))
-        if batch.padded:
-            pixels = pixels.masked_fill(padding_mask(batch)[..., None], 0)
+    def pixels(self, images: Tensor) -> Tensor:
+        mean, deviation = self.statistics.repeat(1, images.shape[2])  # a last axis of 3 is slow
+        pixels: Tensor = (images.flatten(2) - mean).div_(deviation).unflatten(2, (-1, 3))
         return pixels.permute(0, 3, 1, 2)
+
+    def forward(self, batch: Batch) -> Tensor:
+        pixels = self.pixels(batch.images)
+        if batch.padded:
+            pixels = pixels.permute(0, 2, 3, 1).masked_fill(padding_mask(batch)[..., None], 0)
+            return pixels.permute(0, 3, 1, 2)
+        return pixels
 
 
 def _convolve(x: Tensor, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> Tensor:
@@ -52,6 +58,27 @@ def _convolve(x: Tensor, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> Tensor:
     scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
     weight, bias = conv.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
     return F.conv2d(x, weight, bias, conv.stride, conv.padding)
+
+
+def run_blocks(blocks: Iterable[Any], x: Tensor, taps: Taps = None) -> Tensor:
+    """Of torchvision's residual blocks. `taps` gets the maps of their shortcut convolutions."""
+    for block in blocks:
+        y = _convolve(x, block.conv1, block.bn1).relu_()
+        y = _convolve(y, block.conv2, block.bn2)
+        if hasattr(block, "conv3"):
+            y = _convolve(y.relu_(), block.conv3, block.bn3)
+        if block.downsample:
+            x = _convolve(x, *block.downsample)
+            if taps is not None:
+                taps.append(x)
+        x = y.add_(x).relu_()
+    return x
+
+
+def damp(blocks: Iterable[Any]) -> None:
+    """Without weights or batch statistics, activations would explode."""
+    for block in blocks:
+        getattr(block, "bn3", block.bn2).weight.fill_(0.25)
 
 
 def pad_to_multiple(pixels: Tensor, multiple: int) -> Tensor:
@@ -99,8 +126,7 @@ class ResNet(Backbone):
         shortcuts = [index for index, stage in enumerate(self.stages) if stage[0].downsample]
         self.taps = [(self.channels[index], 4 << index) for index in shortcuts]
         for stage in self.stages:
-            for block in stage:  # without weights or batch statistics, activations would explode
-                getattr(block, "bn3", block.bn2).weight.fill_(0.25)
+            damp(stage)
         for norm in self.body.modules() if train_norms else ():
             if isinstance(norm, FrozenBatchNorm2d):
                 norm.weight, norm.bias = nn.Parameter(norm.weight), nn.Parameter(norm.bias)
@@ -111,17 +137,7 @@ class ResNet(Backbone):
         x = self.body.maxpool(_convolve(x, self.body.conv1, self.body.bn1)).relu_()
         maps = []
         for stage in self.stages:
-            for block in stage:
-                y = _convolve(x, block.conv1, block.bn1).relu_()
-                y = _convolve(y, block.conv2, block.bn2)
-                if hasattr(block, "conv3"):
-                    y = _convolve(y.relu_(), block.conv3, block.bn3)
-                if block.downsample:
-                    x = _convolve(x, *block.downsample)
-                    if taps is not None:
-                        taps.append(x)
-                x = y.add_(x).relu_()
-            maps.append(x)
+            maps.append(x := run_blocks(stage, x, taps))
         return maps
 
 

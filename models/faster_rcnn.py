@@ -1,226 +1,36 @@
-"""Faster R-CNN with a feature pyramid, as the OOD protocol of VOS sets it.
+"""Faster R-CNN with a feature pyramid: the detector of the OOD protocol."""
 
-It exposes its maps, RoI features and logits to the methods that extend it. B images, R RoIs,
-N detections, K classes, D features; background is column K, and boxes are corners in pixels.
-"""
-
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from torchvision.ops import FeaturePyramidNetwork
 
-from models.backbone import Normalize, build_backbone, pad_to_multiple
-from models.layers import Linear, in_float32
+from models.backbone import build_backbone
+from models.layers import Linear
 from models.ood_config import OodScore, RcnnConfig
-from models.regions import best_of_each_group, decode, encode, has_area, iou, pool_regions, sample
-from models.rpn import RPN
-from util.batch import Batch
-
-FOREGROUND_IOU, NMS_IOU, MIN_SCORE, TOP_DETECTIONS = 0.5, 0.5, 0.05, 100
+from models.two_stage import TwoStage, output_layer
 
 
-class Pass(NamedTuple):
-    """A training pass, for the sampled RoIs."""
-
-    maps: list[Tensor]  # F, the pyramid's
-    enhanced: list[Tensor]  # E, which the RPN and RoIAlign read
-    rois: Tensor  # (R, 5): the image's index, and corners
-    labels: Tensor  # (R,)
-    features: Tensor  # (R, D)
-    logits: Tensor  # (R, K + 1)
-    losses: dict[str, Tensor]
-
-    @property
-    def foreground(self) -> Tensor:
-        return self.labels < self.logits.shape[1] - 1
-
-
-class Found(NamedTuple):
-    """A batch's detections, image by image and best first, with all that a score may read."""
-
-    rois: Tensor  # (N, 5): the image's index, and the refined box
-    scores: Tensor  # (N,)
-    labels: Tensor  # (N,)
-    confidence: Tensor  # (N,), the RoI's highest foreground probability
-    logits: Tensor  # (N, K), without background
-    layers: list[Tensor]  # the pooled RoI (N, C, p, p), and both hidden layers' (N, D)
-    stages: list[Tensor]  # the backbone's maps
-    taps: list[Tensor]  # its shortcut convolutions' maps
-
-    def select(self, keep: Tensor) -> "Found":
-        rows: dict[str, Any] = {name: getattr(self, name)[keep] for name in self._fields[:5]}
-        return self._replace(layers=[layer[keep] for layer in self.layers], **rows)
-
-
-def energy_score(foreground_logits: Tensor) -> Tensor:
-    """S: minus the free energy, so that higher means more in-distribution."""
-    logits = foreground_logits.float()
-    if torch.onnx.is_in_onnx_export():  # logsumexp branches on the number of detections
-        return logits[:, 0] - logits.log_softmax(-1)[:, 0]
-    return logits.logsumexp(-1)
-
-
-def numbered(boxes: Sequence[Tensor]) -> Tensor:
-    """Each image's (n, 4) boxes as (R, 5) RoIs."""
-    return torch.cat([F.pad(own, (1, 0), value=image) for image, own in enumerate(boxes)])
-
-
-class FasterRCNN(nn.Module):
-    confidence_cut: Tensor
-    score_cuts: Tensor
-
+class FasterRCNN(TwoStage):
     def __init__(self, config: RcnnConfig, classes: int, score_names: Sequence[OodScore]) -> None:
-        super().__init__()
-        self.config, self.classes, self.score_names = config, classes, tuple(score_names)
-        self.normalize = Normalize()
-        self.backbone = build_backbone(config.backbone, config.width, config.fine_tune)
-        self.first_stage = self.backbone.stage_of(config.finest_stride)
-        self.pyramid = FeaturePyramidNetwork(
-            self.backbone.channels[self.first_stage :], config.width
-        )
+        backbone = build_backbone(config.backbone, config.width, config.fine_tune)
+        super().__init__(config, backbone, classes, score_names)
+        self.first_stage = backbone.stage_of(config.finest_stride)
+        self.pyramid = FeaturePyramidNetwork(backbone.channels[self.first_stage :], config.width)
         for unused in self.pyramid.layer_blocks[config.levels :]:
             unused.requires_grad_(False)
-        self.rpn = RPN(config)
         self.fc1 = Linear(config.width * config.pool**2, config.hidden)
         self.fc2 = Linear(config.hidden, config.hidden)
-        classifier = nn.Linear(config.hidden, classes + 1)
-        self.regressor = nn.Linear(config.hidden, 4 * classes)
         for layer in (self.fc1, self.fc2):
             nn.init.kaiming_uniform_(layer.weight, a=1)
-        nn.init.normal_(classifier.weight, std=0.01)
-        nn.init.normal_(self.regressor.weight, std=0.001)
-        for linear in (self.fc1, self.fc2, classifier, self.regressor):
-            nn.init.zeros_(linear.bias)
-        self.classifier: nn.Module = classifier
-        # θ, and each score's γ. Both are fitted on held-out training images.
-        self.register_buffer("confidence_cut", torch.tensor(0.5, dtype=torch.float64))
-        self.register_buffer("score_cuts", torch.full((len(score_names),), -math.inf).double())
-
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        groups: dict[str, list[nn.Parameter]] = {}
-        for name, parameter in self.named_parameters():
-            if parameter.requires_grad:
-                rate = "backbone" if name.startswith("backbone.") and "neck" not in name else "main"
-                groups.setdefault(rate, []).append(parameter)
-        return [{"params": params, "rate": rate, "clip": False} for rate, params in groups.items()]
-
-    def stages(self, batch: Batch, taps: list[Tensor] | None = None) -> list[Tensor]:
-        pixels = pad_to_multiple(self.normalize(batch), self.backbone.strides[-1])
-        stages: list[Tensor] = self.backbone(pixels, taps, batch.own_sizes)
-        return stages
+            nn.init.zeros_(layer.bias)
+        self.classifier = output_layer(config.hidden, classes + 1, 0.01)
+        self.regressor = output_layer(config.hidden, 4 * classes, 0.001)
 
     def feature_maps(self, stages: Sequence[Tensor]) -> list[Tensor]:
         maps = self.pyramid(dict(enumerate(stages[self.first_stage :])))
         return list(maps.values())[: self.config.levels]
 
-    def enhance(self, maps: list[Tensor]) -> list[Tensor]:
-        """SR-VAE's structure enhancement goes here."""
-        return maps
-
-    def pool(self, maps: Sequence[Tensor], rois: Tensor) -> Tensor:
-        return pool_regions(maps, rois, self.config.finest_stride, self.config.pool)
-
     def box_head(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
-        """Both hidden layers. The second holds the RoI's features."""
         first = self.fc1(pooled.flatten(1)).relu()
         return first, self.fc2(first).relu()
-
-    def classify(self, features: Tensor) -> Tensor:
-        with in_float32(features):  # bf16 logits near 10 lie 0.06 apart
-            logits: Tensor = self.classifier(features.float())
-        return logits
-
-    def deltas(self, features: Tensor) -> Tensor:
-        """(R, K, 4)"""
-        deltas: Tensor = self.regressor(features).float().unflatten(1, (self.classes, 4))
-        return deltas
-
-    # Training
-
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Weighted losses by name."""
-        return self.training_pass(batch).losses
-
-    def training_pass(self, batch: Batch) -> Pass:
-        maps = self.feature_maps(self.stages(batch))
-        enhanced = self.enhance(maps)
-        levels = self.rpn(enhanced)
-        # One empty slot more, so that an image with no object has a nearest one too.
-        boxes, labels = (
-            F.pad(batch.targets.boxes, (0, 0, 0, 1)),
-            F.pad(batch.targets.labels, (0, 1)),
-        )
-        losses = self.rpn.losses(levels, boxes)
-        proposals = pad_sequence(self.rpn.propose(levels, batch.sizes), batch_first=True)
-        rois, labels, wanted = self.sample_rois(torch.cat([proposals, boxes], 1), boxes, labels)
-
-        _, features = self.box_head(self.pool(enhanced, rois))
-        logits, (rows,) = self.classify(features), (labels < self.classes).nonzero().unbind(1)
-        errors = self.deltas(features)[rows, labels[rows]] - encode(rois[rows, 1:], wanted[rows])
-        count = max(len(rois), 1)
-        losses["class"] = F.cross_entropy(logits, labels, reduction="sum") / count
-        losses["box"] = self.config.box_weight * errors.abs().sum() / count
-        return Pass(maps, enhanced, rois, labels, features, logits, losses)
-
-    def sample_rois(
-        self, regions: Tensor, boxes: Tensor, labels: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """RoIs with their labels and nearest true boxes."""
-        best, nearest = iou(regions[:, :, None], boxes[:, None]).max(-1)
-        size, foreground = self.config.region_samples, best >= FOREGROUND_IOU
-        most = max(1, int(size * self.config.foreground_share))
-        positive, negative = sample(foreground, has_area(regions) & ~foreground, size, most)
-        images, picks = (positive | negative).nonzero().unbind(1)
-        nearest = nearest[images, picks]
-        labels = labels[images, nearest].where(positive[images, picks], self.classes)
-        return (
-            torch.cat([images[:, None], regions[images, picks]], 1),
-            labels,
-            boxes[images, nearest],
-        )
-
-    # Inference
-
-    def detect(self, batch: Batch) -> Found:
-        """A detection is a (RoI, class) pair that passes the lowest score, NMS and the cap."""
-        taps: list[Tensor] = []
-        stages = self.stages(batch, taps)
-        maps = self.enhance(self.feature_maps(stages))
-        proposals = self.rpn.propose(self.rpn(maps), batch.sizes)
-        rois = numbered(proposals)
-        pooled = self.pool(maps, rois)
-        hidden, features = self.box_head(pooled)
-        logits = self.classify(features)
-        scores = logits.softmax(1)[:, :-1]
-        boxes = decode(rois[:, None, 1:], self.deltas(features))  # (R, K, 4)
-        boxes = boxes.clamp(min=0).minimum(batch.sizes.repeat(1, 2)[rois[:, 0].long(), None])
-        candidates, pairs = (scores > MIN_SCORE) & has_area(boxes), []
-        for image in range(len(proposals)):
-            own = (candidates & (rois[:, :1] == image)).nonzero()
-            rows, labels = own.unbind(1)
-            rest = scores[rows, labels], labels, NMS_IOU, TOP_DETECTIONS
-            pairs.append(own[best_of_each_group(boxes[rows, labels], *rest)])
-        rows, labels = torch.cat(pairs).unbind(1)
-        return Found(
-            torch.cat([rois[rows, :1], boxes[rows, labels]], 1),
-            scores[rows, labels],
-            labels,
-            scores[rows].amax(1),
-            logits[rows, :-1],
-            [layer[rows] for layer in (pooled, hidden, features)],
-            stages,
-            taps,
-        )
-
-    @property
-    def usable_scores(self) -> tuple[OodScore, ...]:
-        return self.score_names
-
-    def ood_score(self, found: Found, name: OodScore) -> Tensor:
-        """(N,), higher for in-distribution objects."""
-        return energy_score(found.logits)

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.faster_rcnn import FasterRCNN, numbered
+from models.faster_rcnn import FasterRCNN
 from models.ood_config import BaselineConfig, RcnnConfig
+from models.two_stage import numbered
 from util.batch import Batch, Step
 from util.distributed import total, world_size
 

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.faster_rcnn import FasterRCNN, Found
+from models.faster_rcnn import FasterRCNN
 from models.layers import MLP, in_float32
 from models.ood_config import BaselineConfig, OodScore, RcnnConfig
+from models.two_stage import Found
 from util.batch import Batch
 
 BOXES_PER_IMAGE = 2  # CSI: 32 in the protocol's step of 16 images

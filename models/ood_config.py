@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 from models.config import ProposalConfig
 from util.config import require_at_least_zero, require_fraction, require_positive
 
+CLIP = "openai/clip-vit-base-patch32"
+
 OodMethod = Literal["sr_vae", "vos", "plain", "generalized_odin", "csi", "gan"]
 OodScore = Literal[
     "sr_vae",
@@ -27,13 +29,16 @@ OodScore = Literal[
 class RcnnConfig(ProposalConfig):
     method: Annotated[OodMethod, "plain reports every post-hoc score, from one detector"] = "sr_vae"
     proposals: Annotated[int, "of an image, after NMS. Tests take half of --per-level"] = 1000
+    train_proposals: Annotated[int | None, "the same in training, if it differs"] = None
+    anchor_octaves: Annotated[int, "sizes of anchor on each level, each twice the last"] = 1
+    nms_iou: Annotated[float, "the largest overlap of two detections of a class"] = 0.5
     foreground_share: Annotated[float, "the most of --region-samples that lie on objects"] = 0.25
     box_weight: Annotated[float, "of both stages' box losses"] = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "proposals box_weight")
-        require_fraction(self, "foreground_share")
+        require_positive(self, "proposals train_proposals anchor_octaves box_weight")
+        require_fraction(self, "foreground_share nms_iou")
 
 
 @dataclass(frozen=True)
@@ -77,3 +82,51 @@ class BaselineConfig:
     def __post_init__(self) -> None:
         require_positive(self, "queue gan_width fit_images")
         require_at_least_zero(self, "csi_weight gan_weight safe_images")
+
+
+@dataclass(frozen=True)
+class IncrementalConfig:
+    distil: Annotated[bool, "keep stage 2 close to the detector of stage 1"] = True
+    distil_weight: Annotated[float, "a, of the distilled logits and boxes"] = 0.2
+    warp: Annotated[bool, "in stage 2, train the warp layer on the stores alone"] = True
+    warp_every: Annotated[int, "steps between its updates"] = 20
+    stored_images: Annotated[int, "of each class, for the warp layer and for stage 3"] = 10
+    stored_features: Annotated[int, "RoIs of each class in one update of the warp layer"] = 100
+    rehearsal: Annotated[
+        Literal["fresh", "store", "none"],
+        "stage 3's images: drawn from all training images, with all their labels, as iOD's release "
+        "does; those of the store, if the old data is gone; or no stage 3",
+    ] = "fresh"
+
+    def __post_init__(self) -> None:
+        require_positive(self, "warp_every stored_images stored_features")
+        require_fraction(self, "distil_weight")
+
+
+@dataclass(frozen=True)
+class VocabularyConfig:
+    encoder: Annotated[
+        str,
+        "embeds class names and regions: a CLIP model's hub name or folder; examples, which is "
+        "DINOv2 with a few crops for each class; drawn, on scenes; or none",
+    ] = CLIP
+    class_vectors: Annotated[
+        str | None, "in place of the encoder's: a run's class_vectors.npz, or OCA's .npy", "FILE"
+    ] = None
+    regions: Annotated[
+        str | None, "in place of ours: the folder of the authors' coco_props.tar.gz", "DIR"
+    ] = None
+    tags: Annotated[
+        str | None, 'in place of COCO\'s captions: JSON of {"image id": ["class", ...]}', "FILE"
+    ] = None
+    rkd: Annotated[bool, "stage 2, and on: distil the regions' embeddings"] = True
+    pis: Annotated[bool, "stage 3: learn from the images' tags"] = True
+    weight_transfer: Annotated[bool, "keep stage 3 from undoing stage 2"] = True
+    rkd_weight: Annotated[float, "of both distillation losses"] = 15.0
+    pis_weight: Annotated[float, "of the tags' loss"] = 0.1
+    caption_batch: Annotated[int, "tagged images in a step of stage 3, beside the others"] = 32
+    caption_scale: Annotated[float, "their size, as a share of --short-side"] = 0.5
+
+    def __post_init__(self) -> None:
+        require_positive(self, "caption_batch caption_scale")
+        require_at_least_zero(self, "rkd_weight pis_weight")

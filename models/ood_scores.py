@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.faster_rcnn import FasterRCNN, Found, energy_score
+from models.faster_rcnn import FasterRCNN
 from models.layers import in_float32
 from models.ood_config import OodScore, RcnnConfig
 from models.regions import pool_regions
+from models.two_stage import Found, energy_score
 from util.batch import Batch
 from util.distributed import total
 

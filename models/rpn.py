@@ -40,12 +40,14 @@ class RPN(nn.Module):
         super().__init__()
         self.config = config
         self.conv = nn.Conv2d(config.width, config.width, 3, padding=1)
-        self.outputs = nn.Conv2d(config.width, 5 * len(RATIOS), 1)  # four deltas and a logit each
+        shapes = len(RATIOS) * config.anchor_octaves
+        self.outputs = nn.Conv2d(config.width, 5 * shapes, 1)  # four deltas and a logit each
         for layer in (self.conv, self.outputs):
             nn.init.normal_(layer.weight, std=0.01)
             nn.init.zeros_(layer.get_parameter("bias"))
         roots = torch.tensor(RATIOS).sqrt()
         half = config.anchor_scale / 2 * torch.stack([1 / roots, roots], 1)
+        half = torch.cat([half * 2**octave for octave in range(config.anchor_octaves)])
         self.register_buffer("extents", torch.cat([-half, half], 1), persistent=False)
 
     def forward(self, maps: Sequence[Tensor]) -> list[Level]:
@@ -62,6 +64,7 @@ class RPN(nn.Module):
     def propose(self, levels: Sequence[Level], sizes: Tensor) -> list[Tensor]:
         """Each image's proposals, best first."""
         most = self.config.per_level if self.training else -(-self.config.per_level // 2)
+        kept = (self.training and self.config.train_proposals) or self.config.proposals
         best = []
         for index, level in enumerate(levels):
             logits, top = level.logits.topk(torch.sym_min(most, level.logits.shape[1]))
@@ -75,7 +78,7 @@ class RPN(nn.Module):
         for own, own_logits, group, real in zip(
             boxes, logits, groups, has_area(boxes), strict=True
         ):
-            rest = own_logits[real], group[real], NMS_IOU, self.config.proposals
+            rest = own_logits[real], group[real], NMS_IOU, kept
             proposals.append(own[real][best_of_each_group(own[real], *rest)])
         return proposals
 

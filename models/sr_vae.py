@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.faster_rcnn import FasterRCNN, Pass, energy_score
+from models.faster_rcnn import FasterRCNN
 from models.layers import Linear
 from models.ood_config import RcnnConfig, SrVaeConfig, UncertaintyConfig
+from models.two_stage import Pass, TwoStage, energy_score
 from models.vos import UncertaintyLoss, watched_scores
 from util.batch import Batch
 
@@ -143,37 +144,37 @@ class CycleVAE(nn.Module):
         return torch.unflatten(outlier, 1, features.shape[2:]).permute(0, 3, 1, 2)
 
 
-class SRVAE(FasterRCNN):
-    has_late_starters = True
+class Plugin(nn.Module):
+    """The three parts together, for a host whose `enhance` calls this one's."""
 
-    def __init__(
-        self, config: RcnnConfig, classes: int, uncertainty: UncertaintyConfig, own: SrVaeConfig
-    ) -> None:
-        super().__init__(config, classes, ["sr_vae"])
+    def __init__(self, host: RcnnConfig, uncertainty: UncertaintyConfig, own: SrVaeConfig) -> None:
+        super().__init__()
         self.own, self.uncertainty_config = own, uncertainty
-        self.structure = StructureEnhancement(config.width) if own.structure else None
-        self.recurrent = RecurrentVAE(config.hidden, own.recurrences) if own.recurrent else None
-        self.generator = CycleVAE(config.width, own.distance) if own.cycle else None
+        self.structure = StructureEnhancement(host.width) if own.structure else None
+        self.recurrent = RecurrentVAE(host.hidden, own.recurrences) if own.recurrent else None
+        self.generator = CycleVAE(host.width, own.distance) if own.cycle else None
         self.uncertainty = UncertaintyLoss().requires_grad_(own.cycle)
 
     def enhance(self, maps: list[Tensor]) -> list[Tensor]:
         return list(map(self.structure, maps)) if self.structure else maps
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Eq. 8: L_in + λ·(L_dis + L_cycle) + τ·L_uncertainty."""
-        run = self.training_pass(batch)
-        losses = run.losses
+    def forward(self, host: TwoStage, run: Pass, progress: float, known: int) -> dict[str, Tensor]:
+        """Eq. 8: L_in + λ·(L_dis + L_cycle) + τ·L_uncertainty. The first `known` classes have had
+        box labels."""
+        losses = dict(run.losses)
         if self.recurrent:
-            losses |= self.recurrent_losses(self.recurrent, run)
+            losses |= self.recurrent_losses(self.recurrent, host, run)
         if self.generator:
-            losses |= self.outlier_losses(self.generator, run, batch.progress)
+            losses |= self.outlier_losses(self.generator, host, run, progress, known)
         return losses
 
-    def recurrent_losses(self, recurrent: RecurrentVAE, run: Pass) -> dict[str, Tensor]:
+    def recurrent_losses(
+        self, recurrent: RecurrentVAE, host: TwoStage, run: Pass
+    ) -> dict[str, Tensor]:
         """Eq. 4. The augmented features take half of the classification loss."""
         augmented, kl, deviation = recurrent(run.features)
-        logits, labels = self.classify(augmented.flatten(0, 1)), run.labels.repeat(len(augmented))
-        loss = F.cross_entropy(logits, labels, reduction="sum") / max(len(labels), 1)
+        logits, labels = host.classify(augmented.flatten(0, 1)), run.labels.repeat(len(augmented))
+        loss = host.class_loss(logits, labels)
         return {
             "class": run.losses["class"] / 2,
             "augmented_class": loss / 2,
@@ -181,18 +182,20 @@ class SRVAE(FasterRCNN):
             "watch/deviation": deviation,
         }
 
-    def outlier_losses(self, generator: CycleVAE, run: Pass, progress: float) -> dict[str, Tensor]:
+    def outlier_losses(
+        self, generator: CycleVAE, host: TwoStage, run: Pass, progress: float, known: int
+    ) -> dict[str, Tensor]:
         dis = cycle = d = uncertainty = run.logits.new_zeros(())
         foreground = run.foreground
-        inliers = energy_score(run.logits[foreground, :-1])
+        inliers = energy_score(run.logits[foreground, :known])
         outliers = inliers[:0]
         if progress >= self.own.generator_start:
             dis, cycle, d = generator(run.maps)
         if progress >= self.uncertainty_config.uncertainty_start:
             with torch.no_grad():  # through A too, or the missing structure would give O away
                 maps = self.enhance([generator.outlier_map(features) for features in run.maps])
-                pooled = self.pool(maps, run.rois[foreground])
-            outliers = energy_score(self.classify(self.box_head(pooled)[1])[:, :-1])
+                pooled = host.pool(maps, run.rois[foreground])
+            outliers = energy_score(host.classify(host.box_head(pooled)[1])[:, :known])
             uncertainty = self.uncertainty(inliers, outliers)
         return {
             "distance": self.own.generator_weight * dis,
@@ -201,11 +204,27 @@ class SRVAE(FasterRCNN):
             "watch/distance": d,
         } | watched_scores(inliers, outliers)
 
+
+class SRVAE(FasterRCNN):
+    has_late_starters = True
+
+    def __init__(
+        self, config: RcnnConfig, classes: int, uncertainty: UncertaintyConfig, own: SrVaeConfig
+    ) -> None:
+        super().__init__(config, classes, ["sr_vae"])
+        self.plugin = Plugin(config, uncertainty, own)
+
+    def enhance(self, maps: list[Tensor]) -> list[Tensor]:
+        return self.plugin.enhance(maps)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return self.plugin.forward(self, self.training_pass(batch), batch.progress, self.classes)
+
     def panels(self, batch: Batch) -> dict[str, Tensor]:
         """(B, h, w) channel means of |F * G| and |O| on the finest level, for the figures."""
         features, panels = self.feature_maps(self.stages(batch))[0], {}
-        if self.structure:
-            panels["structure map"] = self.structure.response(features)
-        if self.generator:
-            panels["virtual OOD map"] = self.generator.outlier_map(features)
+        if self.plugin.structure:
+            panels["structure map"] = self.plugin.structure.response(features)
+        if self.plugin.generator:
+            panels["virtual OOD map"] = self.plugin.generator.outlier_map(features)
         return {name: panel.float().abs().mean(1) for name, panel in panels.items()}

@@ -13,7 +13,8 @@ def load(checkpoint: str | PathLike[str], **options: Any) -> "Detector":
     """Open the folder of a task or an OOD run, a checkpoint, or an official O1O file.
 
     The options are `predict.py`'s flags, with underscores: min_score, short_side, scoring,
-    precision, device and font, and for an official file benchmark, task and threshold.
+    precision, device and font; for an official file benchmark, task and threshold; and for an
+    open-vocabulary detector names, which may be a list.
     """
     from engine.config import DetectorOptions
     from engine.detector import Detector  # torch is slow to import

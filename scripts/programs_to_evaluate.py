@@ -8,7 +8,7 @@ from typing import get_args
 import main_ood
 import main_open_world
 from datasets.folder import benchmark_name, default_benchmark
-from engine.ood_command import finished_ood_runs
+from engine.ood_command import BUILT_IN, finished_ood_runs
 from models.ood_config import OodMethod
 from util.errors import UserError
 
@@ -27,7 +27,9 @@ def programs(argv: list[str]) -> list[str]:
         parser.add_argument(f"--{name}", nargs="?")
     flags, _ = parser.parse_known_args(argv)
     method, benchmark = flags.method or "", flags.benchmark or ""
-    if benchmark.casefold() in ("voc", "bdd") or method in set(get_args(OodMethod)) - {"plain"}:
+    if benchmark.casefold() in set(BUILT_IN) - {"scenes"} or method in set(get_args(OodMethod)) - {
+        "plain"
+    }:
         return ["ood"]
     if flags.task or benchmark.casefold() in ("mowod", "sowod") or method in ("o1o", "prob"):
         return ["open_world"]

@@ -22,7 +22,7 @@ from datasets.transforms import Example
 from engine.build import build_ood_model
 from engine.config import Machine
 from engine.devices import Hardware
-from engine.ood_config import make_ood_config
+from engine.ood_presets import make_ood_config
 from engine.optimisation import Optimisation
 from engine.train import rate_factor
 from models import ood_scores, sr_vae

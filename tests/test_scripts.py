@@ -7,7 +7,7 @@ import pytest
 
 import main_ood
 import main_open_world
-from engine.ood_config import make_ood_config
+from engine.ood_presets import make_ood_config
 from engine.presets import make_config
 from evaluation.tables import spread_table
 from tests.conftest import QUICK, command, read

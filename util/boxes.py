@@ -24,6 +24,16 @@ def iou(first: Array, second: Array, inclusive: bool = False) -> Array:
     return np.asarray(shared / np.maximum(union, 1e-12))
 
 
+def share_inside(parts: Array, wholes: Array) -> Array:
+    """How much of each part's area lies in a whole, for boxes that broadcast together."""
+    shared = np.minimum(parts[..., 2:], wholes[..., 2:]) - np.maximum(
+        parts[..., :2], wholes[..., :2]
+    )
+    return np.asarray(
+        shared.clip(0).prod(-1) / (parts[..., 2:] - parts[..., :2]).prod(-1).clip(1e-12)
+    )
+
+
 def overlapping_pairs(
     boxes: Array, keys: Array, objects: Array, object_keys: Array, inclusive: bool = False
 ) -> tuple[Array, Array, Array]:

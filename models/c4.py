@@ -1,0 +1,71 @@
+"""Faster R-CNN on one map, with ResNet's last stage as its box head: the host of iOD and OCA."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torchvision.models.resnet import Bottleneck
+from torchvision.ops import FrozenBatchNorm2d
+
+from models.backbone import ResNet, build_backbone, damp, run_blocks
+from models.ood_config import RcnnConfig, SrVaeConfig, UncertaintyConfig
+from models.sr_vae import Plugin
+from models.two_stage import Pass, TwoStage
+
+
+def _small_last_stage(inputs: int, outputs: int) -> nn.Sequential:
+    """Shaped like ResNet-50's `layer4`, for a backbone that has none."""
+    shortcut = nn.Sequential(
+        nn.Conv2d(inputs, outputs, 1, 2, bias=False), FrozenBatchNorm2d(outputs)
+    )
+    blocks = nn.Sequential(
+        Bottleneck(inputs, outputs // 4, 2, shortcut, norm_layer=FrozenBatchNorm2d),
+        *(Bottleneck(outputs, outputs // 4, norm_layer=FrozenBatchNorm2d) for _ in range(2)),
+    )
+    damp(blocks)
+    for weight in blocks.parameters():
+        nn.init.kaiming_normal_(weight)
+        weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+    return blocks
+
+
+class C4(TwoStage):
+    """It trains in stages, from 1. With `sr_vae` settings it holds the plug-in."""
+
+    has_late_starters = True
+
+    def __init__(
+        self, config: RcnnConfig, classes: int, sr_vae: tuple[UncertaintyConfig, SrVaeConfig] | None
+    ) -> None:
+        backbone = build_backbone(config.backbone, config.width, config.fine_tune)
+        if isinstance(backbone, ResNet):  # layer4 stays in it, and so gets its pretrained weights
+            blocks, hidden = backbone.stages.pop(), backbone.channels.pop()
+            backbone.strides.pop()
+        else:
+            blocks, hidden = _small_last_stage(backbone.channels[-1], config.hidden), config.hidden
+        layout = {"width": backbone.channels[-1], "finest_stride": backbone.strides[-1]}
+        config = replace(config, hidden=hidden, levels=1, **layout)  # type: ignore[arg-type]
+        super().__init__(config, backbone, classes, ())
+        self.blocks, self.stage = list(blocks), 1
+        if not isinstance(backbone, ResNet):
+            self.head = blocks
+        with torch.random.fork_rng([]):  # so that the rest starts alike with and without it
+            self.plugin = Plugin(config, *sr_vae) if sr_vae else None
+
+    def enter(self, stage: int) -> None:
+        self.stage = stage
+
+    def feature_maps(self, stages: Sequence[Tensor]) -> list[Tensor]:
+        return [stages[-1]]
+
+    def enhance(self, maps: list[Tensor]) -> list[Tensor]:
+        return self.plugin.enhance(maps) if self.plugin else maps
+
+    def box_head(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
+        pooled = pooled.contiguous(memory_format=torch.channels_last)
+        features = run_blocks(self.blocks, pooled).mean((2, 3))  # x
+        return features, features
+
+    def detection_losses(self, run: Pass, progress: float, known: int) -> dict[str, Tensor]:
+        return self.plugin.forward(self, run, progress, known) if self.plugin else run.losses

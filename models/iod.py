@@ -1,0 +1,92 @@
+"""iOD (Joseph et al., TPAMI 2021): learning without forgetting, by distillation and a warp layer.
+
+Stage 1 learns the old classes, stage 2 the new ones, and stage 3 rehearses a few images of all.
+R RoIs.
+"""
+
+from copy import deepcopy
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from models.c4 import C4
+from models.ood_config import IncrementalConfig, RcnnConfig, SrVaeConfig, UncertaintyConfig
+from models.two_stage import Pass, output_layer
+from util.batch import Batch
+from util.structures import ClassSplit
+
+TEMPERATURE = 6
+MASKED = -1e4  # the logit of a class that is yet to come
+
+
+def logit_distillation(student: Tensor, teacher: Tensor) -> Tensor:
+    """L_logit, of the old classes' (R, K) logits. Each term of the KL is clipped at 0."""
+    log_p, log_q = ((logits / TEMPERATURE).log_softmax(1) for logits in (student, teacher))
+    return TEMPERATURE**2 * (log_q.exp() * (log_q - log_p)).relu().sum() / max(len(student), 1)
+
+
+class IOD(C4):
+    def __init__(
+        self,
+        config: RcnnConfig,
+        classes: ClassSplit,
+        own: IncrementalConfig,
+        sr_vae: tuple[UncertaintyConfig, SrVaeConfig] | None,
+    ) -> None:
+        super().__init__(config, len(classes.names), sr_vae)
+        self.own, self.old = own, classes.known(1)
+        self.classifier = output_layer(self.config.hidden, self.classes + 1, 0.01)
+        self.regressor = output_layer(self.config.hidden, 4, 0.001)
+        self.teachers: list[IOD] = []  # a list keeps it out of the weights and the optimiser
+
+    @property
+    def known(self) -> int:
+        return self.old if self.stage == 1 else self.classes
+
+    @property
+    def warp_layer(self) -> nn.Parameter:
+        block = self.blocks[-1]
+        weight: nn.Parameter = getattr(block, "conv3", block.conv2).weight
+        return weight
+
+    def enter(self, stage: int) -> None:
+        super().enter(stage)
+        self.warp_layer.requires_grad_(stage != 2 or not self.own.warp)  # task steps leave it still
+        self.teachers = []
+
+    def keep_teacher(self) -> None:
+        """Freeze a copy of the detector as it is now."""
+        self.teachers = [deepcopy(self).eval().requires_grad_(False)]
+
+    def classify(self, features: Tensor) -> Tensor:
+        columns = torch.arange(self.classes + 1, device=features.device)
+        later = (columns >= self.known) & (columns < self.classes)
+        return super().classify(features).masked_fill(later, MASKED)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Stage 2: L = L_rpn + (1 − a)·(L_cls + L_box) + L_feat + a·(L_logit + L_delta)."""
+        run, a = self.training_pass(batch), self.own.distil_weight
+        losses = self.detection_losses(run, batch.progress, self.known)
+        for teacher in self.teachers:
+            for name in losses.keys() & {"class", "augmented_class", "box"}:
+                losses[name] = (1 - a) * losses[name]
+            feature, logit, delta = self.distillation(teacher, batch, run)
+            losses |= {
+                "distil_maps": feature,
+                "distil_logits": a * logit,
+                "distil_boxes": a * delta,
+            }
+        return losses
+
+    def distillation(self, teacher: "IOD", batch: Batch, run: Pass) -> tuple[Tensor, ...]:
+        """L_feat, L_logit and L_delta. The teacher's head reads the student's pooled features."""
+        with torch.no_grad():
+            (maps,) = teacher.enhance(teacher.feature_maps(teacher.stages(batch)))
+            _, features = teacher.box_head(run.pooled)
+            logits, deltas = teacher.classify(features), teacher.deltas(features)[:, 0]
+        return (
+            F.mse_loss(run.enhanced[0].float(), maps.float()),
+            logit_distillation(run.logits[:, : self.old], logits[:, : self.old]),
+            (self.deltas(run.features)[:, 0] - deltas).square().sum() / max(deltas.numel(), 1),
+        )

@@ -1,0 +1,132 @@
+"""OCA (Rasheed et al., NeurIPS 2022): a detector whose classifier is the class names' vectors.
+
+Stage 1 learns the base classes' boxes, stage 2 adds region distillation (RKD), and stage 3 pseudo
+image-level supervision (PIS). R RoIs, K classes, E values in an embedding.
+
+Regions and pseudo-boxes arrive among the targets, so that they are resized and mirrored with the
+image. Their labels are FIRST_TAG + a class, and FIRST_REGION + a row of `region_embeddings`.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from models.c4 import C4
+from models.layers import MLP, Linear, in_float32
+from models.ood_config import RcnnConfig, SrVaeConfig, UncertaintyConfig, VocabularyConfig
+from util.batch import Batch, Targets
+from util.structures import ClassSplit
+
+TEMPERATURE = 50
+FIRST_TAG, FIRST_REGION = 1000, 2000
+
+
+def region_losses(student: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
+    """L_1 and L_irm, unweighted, of (R, E) embeddings."""
+    with in_float32(student):
+        s, c = (F.normalize(x.float(), dim=1) for x in (student, teacher))
+        relations = [F.normalize(x @ x.T, p=1, dim=1) for x in (s, c)]
+    return (s - c).abs().sum() / max(s.numel(), 1), (relations[0] - relations[1]).square().sum()
+
+
+def tag_loss(logits: Tensor, tags: Tensor, images: Tensor, count: int) -> Tensor:
+    """Summed over the classes; the mean over an image's tags, and then over `count` images."""
+    wanted = F.one_hot(tags, logits.shape[1]).float()
+    each = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").sum(1)
+    return (each / (images[:, None] == images).sum(1)).sum() / count
+
+
+def _two_layers(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(Linear(inputs, hidden), nn.LeakyReLU(0.1), Linear(hidden, outputs))
+
+
+def _rois(targets: Targets, first: int, end: float) -> tuple[Tensor, Tensor]:
+    """The targets whose labels lie in a range, as RoIs, and their labels less `first`."""
+    chosen = targets.valid & (targets.labels >= first) & (targets.labels < end)
+    return torch.cat([chosen.nonzero()[:, :1], targets.boxes[chosen]], 1), targets.labels[
+        chosen
+    ] - first
+
+
+class OCA(C4):
+    """`classes` has three tasks: the base classes, the novel ones, and those of tags alone."""
+
+    vectors: Tensor  # t_k, (K, E)
+    region_embeddings: Tensor
+
+    def __init__(
+        self,
+        config: RcnnConfig,
+        classes: ClassSplit,
+        vectors: Tensor,
+        own: VocabularyConfig,
+        sr_vae: tuple[UncertaintyConfig, SrVaeConfig] | None,
+    ) -> None:
+        super().__init__(config, classes.known(2), sr_vae)
+        self.own, self.base = own, classes.known(1)
+        hidden, width = self.config.hidden, vectors.shape[1]
+        self.register_buffer("vectors", F.normalize(vectors.float(), dim=1))
+        self.register_buffer("region_embeddings", torch.zeros(0, width), persistent=False)
+        self.projection = nn.Linear(hidden, width)  # W_D and b
+        self.transfer = _two_layers(hidden, hidden // 4, hidden)
+        self.skip = _two_layers(hidden, hidden // 2, width)
+        self.regressor = regressor = MLP(hidden, hidden, 4)
+        nn.init.normal_(regressor.last.weight, std=0.001)
+        nn.init.zeros_(regressor.last.bias)
+        self.enter(1)
+
+    @property
+    def transferring(self) -> bool:
+        return self.stage == 3 and self.own.rkd and self.own.weight_transfer
+
+    def enter(self, stage: int) -> None:
+        super().enter(stage)
+        self.projection.requires_grad_(not self.transferring)
+        for part in (self.transfer, self.skip):
+            part.requires_grad_(self.transferring)
+
+    def use_vocabulary(self, vectors: Tensor) -> None:
+        self.vectors, self.classes = F.normalize(vectors.to(self.vectors), dim=1), len(vectors)
+
+    def class_logits(self, features: Tensor) -> Tensor:
+        """(R, K): 50·cos(e, t_k)."""
+        if self.transferring:  # e = W_P·x + skip(x)
+            embedded = F.linear(features, self.transfer(self.projection.weight)) + self.skip(
+                features
+            )
+        else:
+            embedded = self.projection(features)
+        with in_float32(features):
+            return TEMPERATURE * F.normalize(embedded.float(), dim=1) @ self.vectors.T
+
+    def classify(self, features: Tensor) -> Tensor:
+        """Background's column only keeps its place: nothing reads it."""
+        return F.pad(self.class_logits(features)[:, : self.classes], (0, 1))
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits[:, :-1].sigmoid()
+
+    def class_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        wanted = (labels[:, None] == torch.arange(self.base, device=labels.device)).float()
+        loss = F.binary_cross_entropy_with_logits(logits[:, : self.base], wanted, reduction="sum")
+        return loss / max(len(labels), 1)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        targets = batch.targets
+        if batch.captioned:
+            maps = self.enhance(self.feature_maps(self.stages(batch)))
+            rois, tags = _rois(targets, FIRST_TAG, FIRST_REGION)
+            logits = self.class_logits(self.box_head(self.pool(maps, rois))[1])
+            loss = tag_loss(logits, tags, rois[:, 0], len(batch.images))
+            losses = {"pis": self.own.pis_weight * loss}
+        else:
+            boxes = targets._replace(valid=targets.valid & (targets.labels < self.base))
+            run = self.training_pass(batch._replace(targets=boxes))
+            maps, losses = run.enhanced, self.detection_losses(run, batch.progress, self.base)
+        if self.stage > 1 and self.own.rkd:
+            rois, rows = _rois(targets, FIRST_REGION, torch.inf)
+            embedded = self.projection(self.box_head(self.pool(maps, rois))[1])
+            point, relation = region_losses(embedded, self.region_embeddings[rows])
+            losses["rkd_l1"] = self.own.rkd_weight * point
+            losses["rkd_irm"] = self.own.rkd_weight * relation
+        return losses
