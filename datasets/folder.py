@@ -98,6 +98,9 @@ class DataFolder:
             )
         return samples if self.most is None else fixed_sample(samples, self.most)
 
+    def _present(self, samples: list[Sample]) -> list[Sample]:
+        return [sample for sample in samples if not self.subset or sample.path.exists()]
+
     def _has(self, *needed: str) -> bool:
         """Of paths that `--download` provides."""
         for path in needed:

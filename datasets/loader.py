@@ -20,7 +20,7 @@ from util.distributed import my_rank, world_size
 from util.images import read_image
 from util.structures import Array, Sample
 
-MOST_VIEWS = 1500  # of all images together, beyond two of each
+MOST_VIEWS = 1500  # of all images together, beyond the whole ones
 POOL = 40  # steps whose images are sorted by size together
 
 
@@ -93,7 +93,9 @@ class TrainingSteps:
         self.samples, self.config, self.seed = samples, config, seed
         self.batch_size, self.device_batch = min(batch_size, len(samples)), device_batch
         self.per_epoch = len(samples) // self.batch_size
-        self.views = config.views and min(config.views, max(2, MOST_VIEWS // len(samples)))
+        self.views = config.views and min(
+            config.views, max(config.whole_views, MOST_VIEWS // len(samples))
+        )
         self._pool = lru_cache(maxsize=4)(self._form_pool)  # loading runs ahead of training
 
     def _form_pool(self, epoch: int, first: int) -> list[list[tuple[Sample, Framing]]]:

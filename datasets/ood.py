@@ -158,9 +158,6 @@ class OodBenchmark(DataFolder):
     def _without_known(self, samples: list[Sample]) -> list[Sample]:
         return [sample for sample in samples if (sample.labels == self.classes.unknown).all()]
 
-    def _present(self, samples: list[Sample]) -> list[Sample]:
-        return [sample for sample in samples if not self.subset or sample.path.exists()]
-
     def _find(self, *patterns: str) -> Path | None:
         return next(
             (path for pattern in patterns for path in sorted(self.root.glob(pattern))), None

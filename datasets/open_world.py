@@ -1,11 +1,9 @@
 """The open-world benchmarks: M-OWOD and S-OWOD, read in place from VOC and COCO, and `scenes`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
-
-import numpy as np
 
 from datasets.coco import read_coco
 from datasets.coco_classes import coco_classes
@@ -159,12 +157,7 @@ class Benchmark(DataFolder):
             if self._has(annotations, folder):
                 label = partial(self.classes.label, source=self.root / annotations)
                 samples = read_coco(self.root / annotations, self.root / folder, label, whole=False)
-            self._parts[split] = [
-                # The benchmarks convert COCO to VOC's whole pixels, which grows a box by about one.
-                replace(sample, boxes=np.trunc(sample.boxes + 1) - (1, 1, 0, 0))
-                for sample in samples
-                if not self.config.subset or sample.path.exists()
-            ]
+            self._parts[split] = self._present(samples)
         return self._parts[split]
 
     def _checked(

@@ -60,6 +60,8 @@ def with_pseudo_labels(
     sample: Sample, proposals: Proposals, unknown: int, config: PseudoLabelConfig
 ) -> Sample:
     """The sample's true boxes, then the best proposals that overlap nothing before them."""
+    if not len(proposals.scores) and not config.suppress_true_boxes:
+        return sample
     order = np.argsort(-proposals.scores, kind="stable")
     candidates = proposals.boxes[order[proposals.scores[order] >= config.pseudo_score]]
     candidates = candidates[(candidates[:, 2:] > candidates[:, :2]).all(1)]

@@ -83,7 +83,7 @@ class StagedBenchmark(DataFolder):
                 if self._has(file, folder)
                 else []
             )
-            self._parts[part] = [s for s in found if not self.subset or s.path.exists()]
+            self._parts[part] = self._present(found)
         return self._parts[part]
 
     def pool(self) -> list[Sample]:

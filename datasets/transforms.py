@@ -28,14 +28,18 @@ class ImageConfig:
     multiple: Annotated[int, "round both sides to a multiple of this"] = 1
     views: Annotated[
         int | None,
-        "augment each image in only so many ways, so that frozen features can be cached: as it is, "
-        "mirrored, and then at random. A large dataset takes fewer",
+        "augment each image in only so many ways, so that frozen features can be cached: whole at "
+        "each of --train-sides, and then at random. A large dataset takes only the first",
     ] = None
 
     def __post_init__(self) -> None:
         require_positive(self, "short_side long_side train_sides multiple views")
         require(self, "short_side long_side train_sides", "at most 8192", lambda side: side <= 8192)
         require(self, "zoom", "from 0 to 0.9", lambda share: 0 <= share <= 0.9)
+
+    @property
+    def whole_views(self) -> int:
+        return max(2, len(self.train_sides))
 
     def scaled(self, factor: float) -> "ImageConfig":
         """At one size."""
@@ -102,11 +106,14 @@ def for_training(sample: Sample, framing: Framing) -> Example:
 def draw_framing(
     sample: Sample, config: ImageConfig, rng: np.random.Generator, view: int | None = None
 ) -> Framing:
-    """A numbered view is the same in every run. View 0 is the test image, and view 1 its mirror."""
+    """A numbered view is the same in every run. Views take the training sides in turn, and every
+    second is mirrored. The first ones show the whole image."""
     if view is not None:
         rng = np.random.default_rng([zlib.crc32(sample.id.encode()), view])
-        if view < 2:
-            config = replace(config, train_sides=(), crop=False, zoom=0, recolour=False)
+        if view < config.whole_views:
+            config = replace(config, crop=False, zoom=0, recolour=False)
+        if sides := config.train_sides:
+            config = replace(config, train_sides=(sides[view % len(sides)],))
     mirrored = rng.random() < 0.5 if view is None else view % 2 == 1
     shape, corner, extent = sample.size, np.zeros(2), np.array(sample.size, float)
     if cropped := config.crop and rng.random() < 0.5:  # DETR's resize, crop and resize, as one

@@ -13,11 +13,10 @@ SIDE, TINY_SIDE = 112, 32  # of a crop: about the size at which each backbone ha
 AT_ONCE = 32
 
 
-def general_maps(backbone: Backbone, batch: Batch) -> Array:
+def general_maps(backbone: Backbone, batch: Batch) -> torch.Tensor:
     """(B, h, w, C), of an unpadded batch."""
-    taps: list[torch.Tensor] = []
-    maps = backbone(Normalize().to(batch.images.device)(batch), taps)
-    return backbone.general_map(maps, taps).float().permute(0, 2, 3, 1).cpu().numpy()
+    pixels = Normalize().to(batch.images.device)(batch)
+    return backbone.general_features(pixels).float().permute(0, 2, 3, 1)
 
 
 def crops_of(image: Image.Image, boxes: Array, side: int) -> list[Image.Image]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from engine.config import Config
 from engine.devices import Hardware
+from engine.distances import fit_distance
 from engine.infer import infer, to_detections
 from evaluation.display import best_cut, worth_showing
 from evaluation.open_world import judge
@@ -44,6 +45,9 @@ def calibrate(
     model: DeformableDETR, samples: list[Sample], config: Config, hardware: Hardware
 ) -> None:
     """`samples` hold the known objects, and pseudo-labels to stand for the unknown ones."""
+    model.eval()
+    if model.dense:
+        fit_distance(model.distance, model.backbone, samples, config.images, hardware)
     picks = np.random.default_rng(config.run.seed).permutation(len(samples))[:IMAGES]
     samples, unknown = [samples[index] for index in sorted(picks)], model.classes.unknown
 
@@ -55,7 +59,6 @@ def calibrate(
         found = to_detections(model.select(outputs, model.scorings[0]), group, model.classes)
         return [(scores[index][matched[index]], own) for index, own in enumerate(found)]
 
-    model.eval()
     scores, found = zip(
         *infer(measure, samples, config.images, hardware, "thresholds"), strict=True
     )

@@ -1,5 +1,6 @@
 """Finding a missing or damaged image before the first step, not hours into training."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from util.distributed import gather, my_shard
@@ -9,30 +10,37 @@ from util.images import check_image
 from util.process import cores_per_process, progress
 from util.structures import Sample
 
+AT_ONCE = 200
 
-def _fault(sample: Sample) -> str | None:
-    try:
-        check_image(sample.path, sample.size)
-    except UserError as error:
-        return str(error)
-    return None
+
+def _faults(samples: Sequence[Sample]) -> list[str]:
+    faults = []
+    for sample in samples:
+        try:
+            check_image(sample.path, sample.size)
+        except UserError as error:
+            faults.append(str(error))
+    return faults
 
 
 def check_images(samples: list[Sample]) -> None:
-    """Decodes each image, once for as long as none of them changes."""
-    if missing := [sample.path for sample in samples if not sample.path.exists()]:
+    """Opens each image, once for as long as none of them changes."""
+    try:
+        key = digest([f"{file_stamp(sample.path)}:{sample.size}" for sample in samples])
+    except (FileNotFoundError, NotADirectoryError):
+        missing = [sample.path for sample in samples if not sample.path.exists()]
         raise UserError(
             f"{missing[0]} does not exist ({len(missing):,} images are missing); restore them, or "
             "pass --subset to go on without them"
-        )
-    stamps = (f"{file_stamp(sample.path)}:{sample.size}" for sample in samples)
-    passed = cache_folder() / "checked-v1" / digest(stamps)
+        ) from None
+    passed = cache_folder() / "checked-v1" / key
     if all(gather(passed.exists())):
         return
     mine = my_shard(samples)
     with ThreadPoolExecutor(cores_per_process()) as pool:
-        faults = progress(pool.map(_fault, mine), "checking images", total=len(mine), delay=2)
-        own = [fault for fault in faults if fault]
+        parts = [mine[start : start + AT_ONCE] for start in range(0, len(mine), AT_ONCE)]
+        faults = progress(pool.map(_faults, parts), "checking images", total=len(parts), delay=2)
+        own = [fault for part in faults for fault in part]
     if everyone := [fault for share in gather(own) for fault in share]:
         more = f" ({len(everyone) - 1:,} more have faults)" if len(everyone) > 1 else ""
         raise UserError(everyone[0] + more)

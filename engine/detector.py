@@ -138,7 +138,7 @@ class Detector:
     def wholeness(self, image: Image.Image, boxes: Array) -> Array:
         """(N,): each box's IoU with a patch of foreground. Parts and background have little."""
         with torch.no_grad(), self.hardware.autocast():
-            (features,) = general_maps(self.model.backbone, self._batch(image)[0])
+            (features,) = general_maps(self.model.backbone, self._batch(image)[0]).cpu().numpy()
         patches = foreground_boxes(features)[0] * (image.size * 2)
         return np.asarray(iou(boxes[:, None], patches).max(1, initial=0))
 

@@ -63,7 +63,9 @@ def grown(start: Checkpoint[Config], model: DeformableDETR) -> Checkpoint[Config
     } | {-1: -1}
     weights, moments, fresh = dict(start.weights), dict(start.moments), model.state_dict()
     for name in weights.keys() & fresh.keys():
-        if head := re.search(r"class_embed|label_enc|superclass_embed", name):
+        if name.startswith("distance."):  # it is fitted again
+            weights[name] = fresh[name]
+        elif head := re.search(r"class_embed|label_enc|superclass_embed", name):
             rows = superclasses if head[0] == "superclass_embed" else classes
             weights[name] = fresh[name].clone()
             weights[name][list(rows)] = start.weights[name][list(rows.values())]

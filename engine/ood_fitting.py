@@ -8,6 +8,7 @@ from torch import Tensor
 
 from datasets.folder import fixed_sample
 from engine.devices import Hardware
+from engine.distances import fit_distance
 from engine.infer import infer
 from engine.ood_config import OodConfig
 from engine.ood_detection import detect_all
@@ -80,7 +81,6 @@ def fit_scores(
 
     def add(batch: Batch, found: Found) -> Tensor:
         model.mahalanobis.add(found.layers[-1], found.logits.argmax(1))
-        model.distance.add(model.backbone_features(found), found.logits.argmax(1))
         return found.scores[:0]
 
     def add_with_bounds(batch: Batch, found: Found) -> Tensor:
@@ -105,7 +105,7 @@ def fit_scores(
     if deviations and model.gram.fitted:
         model.gram.weigh(torch.cat(deviations))
     model.mahalanobis.fit()
-    model.distance.fit()
+    fit_distance(model.distance, model.backbone, chosen, config.images, hardware)
     if pairs := over(fixed_sample(samples, config.baselines.safe_images, "fit"), "SAFE", attack):
         torch.manual_seed(config.run.seed)
         model.safe.fit(*torch.cat(pairs).unbind(1))

@@ -100,9 +100,9 @@ def paper_host(benchmark: str) -> OodConfig:
 
 def small_host(base: OodConfig, benchmark: str) -> OodConfig:
     """`tiny` or `laptop`, with one map and three stages."""
-    train = replace(base.train, epochs=6)
+    train = replace(base.train, epochs=4)
     model = replace(base.model, pool=6, anchor_octaves=base.model.levels)
-    second = replace(train, epochs=3, lr=train.lr / 3, least_steps=train.least_steps // 2)
+    second = replace(train, epochs=2, lr=train.lr / 3, least_steps=train.least_steps // 2)
     third = replace(second, epochs=20, lr=train.lr / 10, warmup=10, least_steps=0)
     if host_of(benchmark) == "oca":
         second = third = replace(second, lr=train.lr / 2)

@@ -11,7 +11,7 @@ from engine.config import Config, EvaluationConfig, ReplayConfig, Schedule
 from models.config import LossConfig, ModelConfig, ProposalConfig
 from util.config import override_sections
 
-LAPTOP_IMAGES = ImageConfig(336, 560, (), crop=False, zoom=0.4, multiple=14, views=6)
+LAPTOP_IMAGES = ImageConfig(420, 700, (420, 252, 140), False, zoom=0.4, multiple=14, views=6)
 
 
 def tiny_images(drawn: bool) -> ImageConfig:
@@ -102,7 +102,7 @@ def tiny(benchmark: str) -> Config:
 def laptop() -> Config:
     """A small O1O on frozen DINOv2 features, which a CPU trains on photographs."""
     schedule = Schedule(
-        10, 8, 1.5e-3, 1e-5, (), True, 50, "muon", weight_decay=0.05, clip=1, least_steps=1000
+        12, 8, 2e-3, 1e-5, (), True, 50, "muon", weight_decay=0.05, clip=1, least_steps=1000
     )
     return replace(
         tiny("photographs"),
@@ -110,15 +110,17 @@ def laptop() -> Config:
         images=LAPTOP_IMAGES,
         model=ModelConfig(
             backbone="dinov2_small",
-            width=128,
+            width=96,
+            heads=4,
+            points=8,
             levels=1,
             encoder_layers=0,
             decoder_layers=2,
-            feedforward=256,
+            feedforward=192,
             queries=60,
             dense_queries=True,
         ),
-        loss=replace(tiny("photographs").loss, denoising_groups=0),
+        loss=replace(tiny("photographs").loss, denoising_groups=0, objectness_weight=1),
         pseudo=PseudoLabelConfig(cue="features", pseudo_count=5, pseudo_score=0.08, pseudo_iou=0.3),
         replay=ReplayConfig(keep_all=300),
         train_later=replace(schedule, epochs=6, lr=4e-4, warmup=20, least_steps=300),
@@ -160,6 +162,11 @@ def _implied(base: Config, typed: Mapping[str, Any]) -> dict[str, Any]:
         implied |= {"train_sides": (), "crop": False, "proposal_per_level": per_level}
     if str(typed.get("backbone_weights")).lower() == "none":
         implied["proposal_backbone_weights"] = "none"
+    if (
+        not typed.get("backbone", "dinov2").startswith("dinov2")
+        or typed.get("architecture") == "deformable"
+    ):
+        implied["dense_queries"] = False
     if typed.get("objectness") is False:
         implied["scoring"] = "paper"
     return implied

@@ -119,7 +119,7 @@ def _segments(
     detector: DeformableDETR, samples: list[Sample], config: Config, hardware: Hardware
 ) -> list[Proposals]:
     def propose(batch: Batch, group: Sequence[Sample]) -> list[Proposals]:
-        found = map(object_segments, general_maps(detector.backbone, batch))
+        found = map(object_segments, general_maps(detector.backbone, batch).cpu().numpy())
         return [
             _single(Proposals(boxes * (s.size * 2), scores), s)
             for (boxes, scores), s in zip(found, group, strict=True)

@@ -12,6 +12,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from models.config import BackboneName
 from models.dinov2 import PATCH, PatchFeatures, Sizes, timm_name
+from models.layers import Linear
 from util.batch import Batch
 from util.errors import UserError, first_line
 
@@ -19,7 +20,7 @@ Statistics = tuple[tuple[float, float, float], tuple[float, float, float]]  # me
 Taps = list[Tensor] | None
 
 RGB_STATISTICS: Statistics = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
-CHANNEL_DROPOUT = 0.15  # of frozen features, which few views leave easy to learn by heart
+CHANNEL_DROPOUT = 0.1  # of frozen features, which few views leave easy to learn by heart
 DINO_URL = "https://dl.fbaipublicfiles.com/dino/dino_resnet50_pretrain/dino_resnet50_pretrain.pth"
 
 
@@ -108,6 +109,10 @@ class Backbone(nn.Module):
         """The map that says the most about objects of any class."""
         return maps[-1]
 
+    def general_features(self, pixels: Tensor) -> Tensor:
+        taps: list[Tensor] = []
+        return self.general_map(self(pad_to_multiple(pixels, self.strides[-1]), taps), taps)
+
     def describe(self, crops: Tensor) -> Tensor:
         """(N, D) at unit length: what each normalised (3, h, w) crop looks like."""
         return F.normalize(self(crops)[-1].float().mean((2, 3)), dim=1)
@@ -141,7 +146,7 @@ class ResNet(Backbone):
         return maps
 
 
-def _unit(inputs: int, outputs: int, stride: int = 1, dilation: int = 1) -> nn.Sequential:
+def conv_unit(inputs: int, outputs: int, stride: int = 1, dilation: int = 1) -> nn.Sequential:
     conv = nn.Conv2d(inputs, outputs, 3, stride, dilation, dilation, bias=False)
     return nn.Sequential(conv, nn.GroupNorm(4, outputs), nn.ReLU(inplace=True))
 
@@ -152,9 +157,9 @@ class TinyNet(Backbone):
     def __init__(self) -> None:
         super().__init__()
         self.channels, self.strides, self.taps = [32, 64], [4, 8], [(64, 8)] * 3
-        self.stem = nn.Sequential(_unit(3, 16, 2), _unit(16, 32, 2), _unit(32, 32))
-        self.down = _unit(32, 64, 2)
-        self.residuals = nn.ModuleList(_unit(64, 64) for _ in range(3))
+        self.stem = nn.Sequential(conv_unit(3, 16, 2), conv_unit(16, 32, 2), conv_unit(32, 32))
+        self.down = conv_unit(32, 64, 2)
+        self.residuals = nn.ModuleList(conv_unit(64, 64) for _ in range(3))
 
     def forward(self, x: Tensor, taps: Taps = None, sizes: Sizes = None) -> list[Tensor]:
         fine = self.stem(x)
@@ -167,6 +172,27 @@ class TinyNet(Backbone):
         return [fine, x]
 
 
+class Neck(nn.Module):
+    """Residual convolutions. Three of them work at half the size, and so see far at little cost."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.project, self.norm = Linear(inputs, width), nn.GroupNorm(4, width)
+        self.first, self.last = conv_unit(width, width), conv_unit(width, width)
+        self.down = conv_unit(width, width, 2)
+        self.coarse = nn.ModuleList(conv_unit(width, width, 1, reach) for reach in (1, 2, 4))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.norm(self.project(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2))
+        x = x + self.first(x)
+        coarse = self.down(x)
+        for layer in self.coarse:
+            coarse = coarse + layer(coarse)
+        x = x + F.interpolate(coarse, x.shape[2:])
+        output: Tensor = x + self.last(x)
+        return output
+
+
 class Dinov2(Backbone):
     """A few trained convolutions on DINOv2's patches, which stay frozen unless `fine_tune`."""
 
@@ -174,18 +200,15 @@ class Dinov2(Backbone):
         super().__init__()
         self.name, self.body = name, PatchFeatures(name, fine_tune)
         self.channels, self.strides, self.taps = [width], [PATCH], [(self.body.width, PATCH)] * 2
-        first = nn.Sequential(nn.Conv2d(2 * self.body.width, width, 1), nn.GroupNorm(4, width))
-        self.neck = nn.ModuleList([first, *(_unit(width, width, 1, reach) for reach in (1, 2, 4))])
+        self.neck = Neck(2 * self.body.width, width)
 
     def forward(self, x: Tensor, taps: Taps = None, sizes: Sizes = None) -> list[Tensor]:
         patches = self.body(pad_to_multiple(x, PATCH), sizes)
+        if self.training:
+            patches = patches * F.dropout(torch.ones_like(patches[..., :1, :1]), CHANNEL_DROPOUT)
         if taps is not None:
             taps.extend(patches.chunk(2, 1))
-        first, *residuals = self.neck
-        x = first(F.dropout2d(patches, CHANNEL_DROPOUT, self.training))
-        for residual in residuals:
-            x = x + residual(x)
-        return [x]
+        return [self.neck(patches)]
 
     @property
     def general_layout(self) -> tuple[int, int]:
@@ -193,6 +216,10 @@ class Dinov2(Backbone):
 
     def general_map(self, maps: list[Tensor], taps: list[Tensor]) -> Tensor:
         return taps[-1]
+
+    def general_features(self, pixels: Tensor) -> Tensor:
+        patches: Tensor = self.body(pad_to_multiple(pixels, PATCH), None)
+        return patches[:, self.body.width :]
 
     def describe(self, crops: Tensor) -> Tensor:
         return F.normalize(self.body.vit(pad_to_multiple(crops, PATCH)).float(), dim=1)

@@ -33,7 +33,7 @@ class ModelConfig:
     feedforward: Annotated[int, "hidden channels of each layer"] = 1024
     queries: Annotated[int, "the most objects found in an image"] = 100
     dense_queries: Annotated[
-        bool, "start the queries at a dense head's peaks (ours), not at learned anchors"
+        bool, "start the queries at a dense head's boxes (ours), not at learned anchors"
     ] = False
     objectness: Annotated[bool, "add our class-agnostic objectness output"] = True
 
@@ -41,8 +41,9 @@ class ModelConfig:
         require_positive(self, "width heads points decoder_layers feedforward queries")
         require_at_least_zero(self, "encoder_layers")
         require(self, "levels", "from 1 to 8", lambda levels: 1 <= levels <= 8)
-        if self.architecture == "deformable":
-            require(self, "dense_queries", "off without anchors; add --no-dense-queries", not_)
+        if self.architecture == "deformable" or not self.backbone.startswith("dinov2"):
+            allowed = "off without anchors and DINOv2; add --no-dense-queries"
+            require(self, "dense_queries", allowed, not_)
         allowed = f"a multiple of 32 and of the {self.heads} heads"
         require(self, "width", allowed, lambda width: width % 32 == width % self.heads == 0)
 

@@ -24,6 +24,7 @@ class Goals(NamedTuple):
     boxes: Tensor
     matched: Tensor
     divisor: Tensor  # of every loss on these queries
+    quality: Tensor | None = None  # each query's IoU with its target, where scores learn that
 
 
 def to_corners(boxes: Tensor) -> Tensor:
@@ -31,9 +32,14 @@ def to_corners(boxes: Tensor) -> Tensor:
     return torch.cat([centre - size / 2, centre + size / 2], -1)
 
 
+def to_centres(corners: Tensor) -> Tensor:
+    low, high = corners.chunk(2, -1)
+    return torch.cat([(low + high) / 2, high - low], -1)
+
+
 def relative_targets(batch: Batch) -> Targets:
-    low, high = (batch.targets.boxes / batch.sizes.repeat(1, 2)[:, None]).chunk(2, -1)
-    return batch.targets._replace(boxes=torch.cat([(low + high) / 2, high - low], -1))
+    corners = batch.targets.boxes / batch.sizes.repeat(1, 2)[:, None]
+    return batch.targets._replace(boxes=to_centres(corners))
 
 
 def giou(first: Tensor, second: Tensor) -> Tensor:
@@ -91,10 +97,26 @@ def focal_loss(logits: Tensor, positive: Tensor) -> Tensor:
     return torch.where(positive, ALPHA, 1 - ALPHA) * error.sigmoid().square() * F.softplus(error)
 
 
-def class_loss(logits: Tensor, labels: Tensor, weights: Tensor, divisor: Tensor) -> Tensor:
+def quality_loss(logits: Tensor, goal: Tensor) -> Tensor:
+    """The focal loss for goals between 0 and 1 (Li et al., 2020)."""
+    error = (logits.sigmoid() - goal).square()
+    return error * F.binary_cross_entropy_with_logits(logits, goal, reduction="none")
+
+
+def class_loss(logits: Tensor, labels: Tensor, weights: Tensor, goals: Goals) -> Tensor:
     """`weights` picks the columns or queries that count."""
     positive = labels[..., None] == torch.arange(logits.shape[-1], device=logits.device)
-    return (focal_loss(logits, positive) * weights).sum() / divisor
+    if goals.quality is None:
+        return (focal_loss(logits, positive) * weights).sum() / goals.divisor
+    goal = positive * goals.quality.where(goals.matched, 1)[..., None]
+    return (quality_loss(logits, goal) * weights).sum() / goals.divisor
+
+
+def objectness_loss(logits: Tensor, goals: Goals) -> Tensor:
+    if goals.quality is None:
+        return focal_loss(logits, goals.matched).sum() / goals.divisor
+    loss = F.binary_cross_entropy_with_logits(logits, goals.quality, reduction="none")
+    return (loss * (goals.matched + 0.05)).sum() / goals.divisor  # the rest may be unknown objects
 
 
 def column_weights(columns: int, known: int, unknown_weight: float) -> Tensor:

@@ -3,9 +3,10 @@
 N layers, B images, Q queries, C channels, K known classes.
 """
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.backbone import Normalize, build_backbone, padding_mask
@@ -15,15 +16,17 @@ from models.criterion import (
     box_losses,
     class_loss,
     column_weights,
-    focal_loss,
     goals_of,
     match,
+    objectness_loss,
     relative_targets,
     to_corners,
 )
 from models.denoising import noised_queries, own_targets
-from models.dense import Cells, DenseQueries, without_duplicates
-from models.layers import MLP, PRIOR_LOGIT, classifier
+from models.dense import QUERIES_PER_TARGET, Cells, DenseQueries, Starts, assign, distinct
+from models.layers import MLP, PRIOR_LOGIT, classifier, logit
+from models.novelty import ClassDistance, likeness_to_surroundings, looks
+from models.regions import iou
 from models.transformer import AnchorDecoder, Encoder, PointDecoder, clones
 from util.batch import Batch, Targets
 from util.structures import ClassSplit
@@ -31,7 +34,17 @@ from util.structures import ClassSplit
 # "queries" (N, B, Q, C), "boxes" (N, B, Q, 4), "class" (N, B, Q, classes + 1), and further logits.
 Outputs = dict[str, Tensor]
 
-TOP_DETECTIONS = 100
+TOP_DETECTIONS, DUPLICATE_IOU = 100, 0.5
+# With dense queries, the log odds of an unknown object. They weigh the dense head's log fit, the
+# distance from the known classes, the likeness to the surroundings, the log objectness, and the
+# best known class's probability.
+EVIDENCE_WEIGHTS, EVIDENCE_BIAS, FARTHEST = (0.8, 3.6, -4.1, 2.5, -4.0), 2.0, 1.0
+
+
+class Decoded(NamedTuple):
+    queries: Tensor
+    boxes: Tensor
+    dense: tuple[Cells, Starts, Tensor] | None = None  # the last is DINOv2's last map
 
 
 def loss_divisor(targets: Targets, share: Tensor | None) -> Tensor:
@@ -75,7 +88,7 @@ class DeformableDETR(nn.Module):
         self.encoder = Encoder(config, loss.dropout)
         anchored = config.architecture == "dn_dab"
         self.decoder = (AnchorDecoder if anchored else PointDecoder)(config, loss.dropout)
-        self.denoises = anchored and loss.denoising_groups > 0
+        self.denoises = anchored and loss.denoising_groups > 0 and not config.dense_queries
         if anchored:
             self.label_enc = nn.Embedding(columns, width - 1).requires_grad_(self.denoises)
         self.head_count = config.decoder_layers if anchored else 1
@@ -88,7 +101,9 @@ class DeformableDETR(nn.Module):
         self.register_buffer("class_weights", weights, persistent=False)
         self.dense = None
         if config.dense_queries:
-            self.dense = DenseQueries(width, column_weights(columns, self.known, 1))
+            patch_width = self.backbone.general_layout[0]
+            self.dense = DenseQueries(width, patch_width, self.known, columns)
+            self.distance = ClassDistance(columns - 1, patch_width)
         # The lowest known and unknown scores worth showing under objectness scoring; fitted.
         self.register_buffer("shown_scores", torch.tensor([0.5, 0.5]))
 
@@ -106,23 +121,25 @@ class DeformableDETR(nn.Module):
             for part, params in groups.items()
         ]
 
-    def features(self, batch: Batch) -> list[Tensor]:
-        stages = self.backbone(self.normalize(batch), None, batch.own_sizes)[self.first_stage :]
+    def features(self, batch: Batch, taps: list[Tensor] | None = None) -> list[Tensor]:
+        stages = self.backbone(self.normalize(batch), taps, batch.own_sizes)[self.first_stage :]
         maps: list[Tensor] = []
         for level, project in enumerate(self.input_proj):
             source = maps[-1] if level > len(stages) else stages[min(level, len(stages) - 1)]
             maps.append(project(source))
         return maps
 
-    def decode(
-        self, batch: Batch, noised: tuple[Tensor, Tensor, Tensor] | None = None
-    ) -> tuple[Tensor, Tensor, Cells | None]:
-        padding = padding_mask(batch) if batch.padded else None
-        tokens, levels = self.encoder(self.features(batch), padding)
-        cells = self.dense(tokens, levels) if self.dense else None
-        start = [self.dense.queries(cells, self.config.queries)] if self.dense and cells else []
-        queries, boxes = self.decoder(tokens, levels, noised, *start)
-        return queries, boxes, cells
+    def decode(self, batch: Batch, noised: tuple[Tensor, Tensor, Tensor] | None = None) -> Decoded:
+        padding, patches = padding_mask(batch) if batch.padded else None, list[Tensor]()
+        tokens, levels = self.encoder(
+            self.features(batch, patches if self.dense else None), padding
+        )
+        if not self.dense:
+            return Decoded(*self.decoder(tokens, levels, noised))
+        cells = self.dense(tokens, levels, patches)
+        starts = self.dense.queries(cells, self.config.queries)
+        queries, boxes = self.decoder(tokens, levels, None, starts[:2])
+        return Decoded(queries, boxes, (cells, starts, patches[-1]))
 
     def heads(self, queries: Tensor, boxes: Tensor) -> Outputs:
         outputs = {"queries": queries, "boxes": boxes}
@@ -140,12 +157,15 @@ class DeformableDETR(nn.Module):
         noised = None
         if self.denoises:
             noised = noised_queries(targets, self.label_enc, queries, self.loss)
-        decoded, boxes, cells = self.decode(batch, noised)
-        losses = self.losses(self.heads(decoded, boxes), targets, batch.target_share)
-        if self.dense and cells:
-            divisor = loss_divisor(targets, batch.target_share)
-            losses |= self.dense.losses(cells, targets, divisor, self.loss)
-        return losses
+        decoded, boxes, dense = self.decode(batch, noised)
+        if not (self.dense and dense):
+            return self.losses(self.heads(decoded, boxes), targets, batch.target_share)
+        (cells, starts, _), divisor = dense, loss_divisor(targets, batch.target_share)
+        assigned = assign(starts.anchors, targets)
+        goals = goals_of(assigned, targets, self.classes.unknown, 2 * QUERIES_PER_TARGET * divisor)
+        quality = iou(to_corners(boxes.detach()), to_corners(goals.boxes)) * goals.matched
+        losses = self.ordinary_losses(self.heads(decoded, boxes), goals._replace(quality=quality))
+        return losses | self.dense.losses(cells, targets, divisor)
 
     def losses(self, outputs: Outputs, targets: Targets, share: Tensor | None) -> dict[str, Tensor]:
         """`outputs` holds the noised queries, if there are any, and then the ordinary ones."""
@@ -163,16 +183,16 @@ class DeformableDETR(nn.Module):
         return losses
 
     def ordinary_losses(self, outputs: Outputs, goals: Goals) -> dict[str, Tensor]:
-        loss = class_loss(outputs["class"], goals.labels, self.class_weights, goals.divisor)
+        loss = class_loss(outputs["class"], goals.labels, self.class_weights, goals)
         losses = {"class": self.loss.class_weight * loss}
         if self.config.objectness:  # ours: positive for a true box and a pseudo-box alike
-            loss = focal_loss(outputs["objectness"][..., 0], goals.matched).sum() / goals.divisor
+            loss = objectness_loss(outputs["objectness"][..., 0], goals)
             losses["objectness"] = self.loss.objectness_weight * loss
         return losses | box_losses(outputs["boxes"], goals, self.loss)
 
     def denoising_losses(self, outputs: Outputs, goals: Goals) -> dict[str, Tensor]:
         """These span every column: they alone train O1O's unknown logit, which matching reads."""
-        loss = class_loss(outputs["class"], goals.labels, goals.matched[..., None], goals.divisor)
+        loss = class_loss(outputs["class"], goals.labels, goals.matched[..., None], goals)
         losses = {"class": self.loss.class_weight * loss}
         return losses | box_losses(outputs["boxes"], goals, self.loss)
 
@@ -183,8 +203,29 @@ class DeformableDETR(nn.Module):
         return ("objectness", *self.own_scorings) if self.config.objectness else self.own_scorings
 
     def last_layer(self, batch: Batch) -> Outputs:
-        queries, boxes, _ = self.decode(batch)
-        return {name: x[0] for name, x in self.heads(queries[-1:], boxes[-1:]).items()}
+        queries, boxes, dense = self.decode(batch)
+        outputs = {name: x[0] for name, x in self.heads(queries[-1:], boxes[-1:]).items()}
+        return self.with_dense_evidence(outputs, *dense) if dense else outputs
+
+    def with_dense_evidence(
+        self, outputs: Outputs, cells: Cells, starts: Starts, patches: Tensor
+    ) -> Outputs:
+        """A class's probability becomes the geometric mean of both heads'. Queries for unknown
+        objects keep their anchors, since the decoder would pull them to known ones."""
+        count, logits = self.config.queries, outputs["class"]
+        boxes = torch.cat([outputs["boxes"][:, :count], starts.anchors[:, count:]], 1)
+        known = (starts.prior[..., :-1] * logits[..., : self.known].sigmoid()).sqrt()
+        evidence = []
+        for features, own in zip(
+            patches.permute(0, 2, 3, 1), to_corners(boxes) * cells.extent, strict=True
+        ):
+            distance = self.distance(looks(features, own)).amin(1).clamp(max=FARTHEST)
+            evidence.append(torch.stack([distance, likeness_to_surroundings(features, own)], -1))
+        return outputs | {
+            "boxes": boxes,
+            "class": torch.cat([logit(known), logits[..., self.known :]], -1),
+            "evidence": torch.cat([starts.prior[..., -1:].log(), torch.stack(evidence)], -1),
+        }
 
     def confidence(self, outputs: Outputs) -> Tensor:
         """(B, Q, K + 1): the probabilities as they were trained, with unknown last."""
@@ -197,20 +238,31 @@ class DeformableDETR(nn.Module):
             return self.confidence(outputs)
         # Ours: unknown is the part of a query's objectness that no known class accounts for.
         known = outputs["class"][..., : self.known].sigmoid()
-        unknown = outputs["objectness"].sigmoid() - known.amax(-1, keepdim=True)
-        return torch.cat([known, unknown.clamp(min=0)], -1)
+        if not self.dense:
+            unknown = outputs["objectness"].sigmoid() - known.amax(-1, keepdim=True)
+            return torch.cat([known, unknown.clamp(min=0)], -1)
+        signs = (
+            *outputs["evidence"].unbind(-1),
+            F.logsigmoid(outputs["objectness"][..., 0]),
+            known.amax(-1),
+        )
+        odds = sum(weight * sign for weight, sign in zip(EVIDENCE_WEIGHTS, signs, strict=True))
+        return torch.cat([known, torch.sigmoid(odds + EVIDENCE_BIAS).sqrt()[..., None]], -1)
 
     def select(self, outputs: Outputs, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
         """The best (query, label) pairs: corners as fractions of the image, scores, labels."""
-        scores = self.scores(outputs, scoring).flatten(1)
-        scores, pairs = scores.topk(min(max(TOP_DETECTIONS, self.config.queries), scores.shape[1]))
+        scores, count = (
+            self.scores(outputs, scoring).flatten(1),
+            max(TOP_DETECTIONS, self.config.queries),
+        )
+        scores, pairs = scores.topk(min(count * (4 if self.dense else 1), scores.shape[1]))
         queries, labels = pairs // (self.known + 1), pairs % (self.known + 1)
         boxes = to_corners(outputs["boxes"]).take_along_dim(queries[..., None], 1)
-        if self.dense:
-            scores, order = without_duplicates(boxes, scores, labels).topk(scores.shape[1])
+        if self.dense:  # several queries have learnt each object
+            rows, scores = distinct(boxes, scores, DUPLICATE_IOU, count, labels)
             boxes, labels = (
-                boxes.gather(1, order[..., None].expand_as(boxes)),
-                labels.gather(1, order),
+                boxes.gather(1, rows[..., None].expand(-1, -1, 4)),
+                labels.gather(1, rows),
             )
         return boxes, scores, torch.where(labels == self.known, self.classes.unknown, labels)
 

@@ -68,7 +68,9 @@ class PatchFeatures(nn.Module):
         if sizes is None and self.cache is None:
             return self.compute(pixels).permute(0, 3, 1, 2)
         height, width = (side // PATCH for side in pixels.shape[2:])
-        maps = pixels.new_empty(len(pixels), height, width, 2 * self.width)
+        kind = pixels.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else pixels.dtype
+        maps = pixels.new_empty(len(pixels), height, width, 2 * self.width, dtype=dtype)
         for index in range(len(pixels)):
             columns, rows = (
                 (-(-side // PATCH) for side in sizes[index]) if sizes else (width, height)

@@ -47,7 +47,7 @@ class O1O(DeformableDETR):
     # Eq. 3: L = L_bbox + L_giou + L_cls + L_sup, for ordinary and for denoising queries.
 
     def superclass_loss(self, logits: Tensor, goals: Goals, weights: Tensor) -> dict[str, Tensor]:
-        loss = class_loss(logits, self.superclass_of[goals.labels], weights, goals.divisor)
+        loss = class_loss(logits, self.superclass_of[goals.labels], weights, goals)
         return {"superclass": self.loss.superclass_weight * loss}  # L_sup
 
     def ordinary_losses(self, outputs: Outputs, goals: Goals) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from models.faster_rcnn import FasterRCNN
 from models.layers import in_float32
+from models.novelty import ClassDistance, looks
 from models.ood_config import OodScore, RcnnConfig
 from models.regions import pool_regions
 from models.two_stage import Found, energy_score
@@ -170,7 +171,7 @@ class PlainDetector(FasterRCNN):
         self.mahalanobis = Mahalanobis(classes, config.hidden)
         self.gram = Gram(classes, [config.width, config.hidden, config.hidden])
         self.safe = SAFE(sum(channels for channels, _ in self.backbone.taps))
-        self.distance = Mahalanobis(classes, self.backbone.general_layout[0])
+        self.distance = ClassDistance(classes, self.backbone.general_layout[0])
 
     @property
     def usable_scores(self) -> tuple[OodScore, ...]:
@@ -187,8 +188,11 @@ class PlainDetector(FasterRCNN):
         """Ours: the backbone's last map in the box, at unit length. Unlike the box head, it has
         not been trained to drop all but the known classes."""
         general = self.backbone.general_map(found.stages, found.taps)
-        pooled = pool_regions([general], found.rois, self.backbone.general_layout[1], 1)
-        return F.normalize(pooled.flatten(1), dim=1)
+        boxes, images = found.rois[:, 1:] / self.backbone.general_layout[1], found.rois[:, :1]
+        each = (
+            looks(own, boxes) * (images == i) for i, own in enumerate(general.permute(0, 2, 3, 1))
+        )
+        return torch.stack([*each]).sum(0)
 
     def attacked_taps(self, batch: Batch) -> list[Tensor]:
         """The shortcuts' maps after one FGSM step up the detection loss."""
@@ -214,7 +218,8 @@ class PlainDetector(FasterRCNN):
             case "safe":
                 score = self.safe(self.safe_features(found.taps, found.rois))
             case "distance":
-                score = self.distance(self.backbone_features(found))
+                distances = self.distance(self.backbone_features(found))
+                score = -distances.gather(1, found.logits.argmax(1, keepdim=True))[:, 0]
             case _:
                 score = energy_score(found.logits)
         return score

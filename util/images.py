@@ -65,11 +65,13 @@ def read_image(path: Path, annotated_size: tuple[int, int] | None = None) -> Ima
 
 
 def check_image(path: Path, annotated_size: tuple[int, int]) -> None:
-    """Raise unless the whole file decodes, at the size that its annotation gives."""
+    """Raise unless the file is whole, at the size that its annotation gives."""
     with opened(path) as image:
         if image.size == annotated_size:
-            image.draft(None, (1, 1))  # reads every byte of a JPEG, at an eighth of the size
-            image.load()
+            image.fp.seek(-2, os.SEEK_END)  # type: ignore[attr-defined]
+            # Decoding a JPEG takes ten times as long, and finds little but a missing end.
+            if image.format != "JPEG" or image.fp.read() != b"\xff\xd9":  # type: ignore[attr-defined]
+                image.load()
         elif (size := ImageOps.exif_transpose(image).size) != annotated_size:
             raise UserError(
                 f"{path} is {size[0]} x {size[1]} pixels, but its annotation says "

@@ -118,9 +118,8 @@ class Sample:
     source: str = ""
 
     def select(self, keep: Array | slice) -> Self:
-        return replace(
-            self, boxes=self.boxes[keep], labels=self.labels[keep], difficult=self.difficult[keep]
-        )
+        objects = self.boxes[keep], self.labels[keep], self.difficult[keep]
+        return type(self)(self.id, self.path, self.size, *objects, self.source)  # `replace` is slow
 
     def joined(self, other: "Sample") -> Self:
         """With the other's objects after its own."""
@@ -137,7 +136,8 @@ class Sample:
 
     def only(self, labels: range) -> Self:
         """Drop the objects that a stage may not see."""
-        return self.select((self.labels >= labels.start) & (self.labels < labels.stop))
+        kept = [row for row, label in enumerate(self.labels.tolist()) if label in labels]
+        return self if len(kept) == len(self.labels) else self.select(np.array(kept, np.int64))
 
 
 def relabelled(samples: list[Sample], old: ClassSplit, new: ClassSplit) -> list[Sample]:

@@ -1,0 +1,140 @@
+"""Everything around the model, at COCO's size: padding, scoring, starting up, and `--help`."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.timing import Row, Setting, in_turns, photographs
+from datasets.loader import TrainingSteps
+from datasets.staged import COCO_NAMES
+from datasets.transforms import ImageConfig
+from util.structures import Sample
+
+ROOT = Path(__file__).parents[1]
+SIZES = ((640, 480), (640, 427), (480, 640), (427, 640), (500, 375), (640, 360), (612, 612))
+SHARES = (0.28, 0.3, 0.12, 0.12, 0.08, 0.05, 0.05)
+
+
+def _run(*words: object) -> None:
+    subprocess.run([sys.executable, *map(str, words)], cwd=ROOT, check=True, capture_output=True)
+
+
+def write_coco(setting: Setting, split: str, images: int, boxes: int) -> Path:
+    """Annotations with polygons, as COCO's have. Its images are links to a few files."""
+    root, rng = setting.folder / "data/coco", np.random.default_rng(0)
+    file = root / f"annotations/instances_{split}.json"
+    if file.exists():
+        return file
+    for folder in (file.parent, root / split):
+        folder.mkdir(parents=True, exist_ok=True)
+    sources = photographs(root / split, 1 + images // 20_000)
+    records = [
+        {"id": n, "file_name": f"{n:012d}.jpg", "width": 640, "height": 480} for n in range(images)
+    ]
+    for number in range(images):
+        (root / split / f"{number:012d}.jpg").hardlink_to(sources[number % len(sources)].path)
+    polygon = [rng.uniform(0, 480, 48).round(2).tolist()]
+    labels = np.where(rng.random(boxes) < 0.3, 0, rng.integers(80, size=boxes))  # many are people
+    columns = rng.integers(images, size=boxes), labels, rng.uniform(5, 240, (boxes, 4)).round(2)
+    annotations = [
+        {
+            "segmentation": polygon,
+            "iscrowd": 0,
+            "image_id": image,
+            "bbox": box,
+            "category_id": label,
+        }
+        for image, label, box in zip(*(column.tolist() for column in columns), strict=True)
+    ]
+    categories = [{"id": number, "name": name} for number, name in enumerate(COCO_NAMES)]
+    file.write_text(
+        json.dumps({"images": records, "annotations": annotations, "categories": categories})
+    )
+    return file
+
+
+def padding(setting: Setting) -> Iterator[Row]:
+    rng = np.random.default_rng(0)
+    samples = [
+        Sample(str(n), Path(), SIZES[k]) for n, k in enumerate(rng.choice(7, 12_000, p=SHARES))
+    ]
+    steps = TrainingSteps(samples, ImageConfig(), 24, 6, 0)
+    sizes = np.array([own.size for step in range(steps.per_epoch) for _, own in steps.images(step)])
+
+    def share(sizes: Any) -> float:
+        return float(
+            100 * (1 - sizes.prod(1).sum() / (6 * sizes.reshape(-1, 6, 2).max(1).prod(1).sum()))
+        )
+
+    yield Row(
+        "Padding at a batch of 6, against random batches",
+        share(rng.permutation(sizes)),
+        share(sizes),
+        "%",
+    )
+
+
+def scoring(setting: Setting) -> Iterator[Row]:
+    annotations, rng = write_coco(setting, "val2017", 5000, 37_000), np.random.default_rng(0)
+    names, count = [*COCO_NAMES[:9], "unknown"], 500_000
+    columns = (
+        rng.choice(names, count),
+        rng.uniform(5, 240, (count, 4)).round(2),
+        rng.random(count).round(6),
+    )
+    found = [
+        {"image_id": f"{row // 100:012d}", "category": name, "bbox": box, "score": score}
+        for row, (name, box, score) in enumerate(zip(*(c.tolist() for c in columns), strict=True))
+    ]
+    (file := setting.folder / "detections.json").write_text(json.dumps(found))
+    parse = "import json, sys; [json.load(open(path)) for path in sys.argv[1:]]"
+    flags = "--benchmark=sowod", "--subset", "--data", setting.folder / "data"
+    works = partial(_run, "-c", parse, annotations, file), partial(_run, "score.py", *flags, file)
+    yield Row(
+        "score.py on 5,000 images, against parsing its files", *in_turns(works, setting.repeats)
+    )
+
+
+def _until_training(setting: Setting, *flags: str) -> float:
+    words = [sys.executable, "main_open_world.py", "--benchmark=sowod", "--subset", "--cue=none"]
+    words += ["--backbone-weights=none", f"--data={setting.folder / 'data'}", *flags]
+    words += [f"--output={setting.folder / 'run'}", f"--device={setting.device}"]
+    environment = os.environ | {"ODDSPOT_CACHE": str(setting.folder / "cache")}
+    start, seen = time.perf_counter(), b""
+    with subprocess.Popen(
+        words, cwd=ROOT, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+    ) as run:
+        assert run.stderr
+        while b"train:" not in seen:  # the first step's progress bar
+            seen += (part := os.read(run.stderr.fileno(), 4096))
+            assert part, seen.decode()
+        run.kill()
+    return time.perf_counter() - start
+
+
+def start(setting: Setting) -> Iterator[Row]:
+    write_coco(setting, "val2017", 5000, 37_000)
+    file = write_coco(setting, "train2017", 118_000, 860_000)
+    begun = time.perf_counter()
+    _run("-c", "import json, sys; json.load(open(sys.argv[1]))", file)
+    parsing = time.perf_counter() - begun
+    for title in ("the first time", "again"):
+        yield Row(
+            f"To the first step on 118,000 images, {title}, against parsing",
+            parsing,
+            _until_training(setting),
+        )
+
+
+def flags(setting: Setting) -> Iterator[Row]:
+    for script in ("main_open_world", "main_ood", "predict", "score", "export"):
+        works = partial(_run, "-c", "import torch"), partial(_run, f"{script}.py", "--help")
+        yield Row(f"{script}.py --help, against importing torch", *in_turns(works, 1))

@@ -1,0 +1,79 @@
+"""Ours: how unlike the known classes a box looks, to a backbone that training has not narrowed.
+
+N boxes, K classes, D features. Boxes are corners, in cells of the (h, w, D) map.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from models.layers import in_float32
+
+CORE = 0.7  # of a box's sides: its corners are mostly background
+SHRINKAGE, PRIOR_OBJECTS = 0.1, 10
+
+
+def box_sums(features: Tensor, boxes: Tensor, scale: float, margin: float = 0) -> Tensor:
+    """(N, D + 1): the features and the area in each box, scaled about its centre, on the map."""
+    centre, half = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
+    half = (scale * half + margin).clamp(min=0.25)
+
+    def covered(axis: int) -> Tensor:
+        edges = torch.arange(features.shape[1 - axis], device=boxes.device)
+        low, high = (centre - half)[:, axis, None], (centre + half)[:, axis, None]
+        return (high.minimum(edges + 1) - low.maximum(edges)).clamp(min=0)
+
+    cells = (covered(1)[:, :, None] * covered(0)[:, None]).flatten(1)
+    with in_float32(features):
+        return torch.cat([cells @ features.flatten(0, 1).float(), cells.sum(1, keepdim=True)], 1)
+
+
+def looks(features: Tensor, boxes: Tensor) -> Tensor:
+    """(N, D), at unit length."""
+    return F.normalize(box_sums(features, boxes, CORE)[:, :-1], dim=1)
+
+
+def likeness_to_surroundings(features: Tensor, boxes: Tensor) -> Tensor:
+    """(N,): the cosine between a box's core and a ring around it. A part is like its whole."""
+    ring = box_sums(features, boxes, 1.2, 1) - box_sums(features, boxes, 1)
+    return (looks(features, boxes) * F.normalize(ring[:, :-1], dim=1, eps=1e-2)).sum(1)
+
+
+class ClassDistance(nn.Module):
+    """The Mahalanobis distance to each class's mean, over that of the class's own objects."""
+
+    means: Tensor  # (K, D)
+    whitening: Tensor  # (D, D)
+    usual: Tensor  # (K,), the mean log distance; -inf for a class that had no object
+
+    def __init__(self, classes: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("means", torch.zeros(classes, width))
+        self.register_buffer("whitening", torch.zeros(width, width))
+        self.register_buffer("usual", torch.full((classes,), -torch.inf))
+
+    @property
+    def fitted(self) -> bool:
+        return bool(self.usual.isfinite().any())
+
+    def fit(self, features: Tensor, labels: Tensor) -> None:
+        if not len(features):
+            return
+        features, members = features.double(), F.one_hot(labels, len(self.means)).double()
+        counts = members.sum(0)
+        means = members.T @ features / counts.clamp(min=1)[:, None]
+        offsets = features - means[labels]
+        values, vectors = torch.linalg.eigh(offsets.T @ offsets / len(offsets))
+        floor = (SHRINKAGE + len(values) / len(features)) * values.mean() + 1e-6
+        whitening = vectors * (values.clamp(min=0) + floor).rsqrt()
+        logs = (offsets @ whitening).norm(dim=1).clamp(min=1).log()
+        usual = (members.T @ logs + PRIOR_OBJECTS * logs.mean()) / (counts + PRIOR_OBJECTS)
+        self.means.copy_(means)
+        self.whitening.copy_(whitening)
+        self.usual.copy_(usual.where(counts > 0, -torch.inf))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """(N, K) logarithms, from -1 to 3: about 0 for an object of that class."""
+        with in_float32(features):
+            offsets = (features @ self.whitening)[:, None] - self.means @ self.whitening
+        return ((offsets.square().sum(-1) + 1e-6).log() / 2 - self.usual).clamp(-1, 3)
