@@ -19,6 +19,7 @@ from util.batch import Batch
 from util.structures import Detections, Sample
 
 IMAGES = 1000
+DENSE_UNKNOWN_SCORE = 0.55  # about one unknown in a photograph
 MOST_UNKNOWNS = 5  # shown in an image, under objectness scoring
 MOST_UNRANKED_UNKNOWNS = 3  # under other scorings, which cannot tell an object from background
 
@@ -72,3 +73,5 @@ def calibrate(
         kept = [worth_showing(own, known_score, 0, index * MOST_UNKNOWNS) for own in found]
         cut = best_cut(judge(samples, kept, model.known, unknown), labels)
         model.shown_scores[index] = 0.5 if cut is None else cut
+    if model.dense:  # its unknown score already estimates a precision, and pseudo-labels are rough
+        model.shown_scores[1] = DENSE_UNKNOWN_SCORE

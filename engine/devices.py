@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from engine.config import Machine
 from engine.feature_cache import FeatureCache
+from models.deformable_detr import DeformableDETR
 from models.dinov2 import PatchFeatures
 from util.errors import UserError
 from util.process import cores_per_process
@@ -67,6 +68,8 @@ class Hardware:
 
     def place(self, model: nn.Module) -> None:
         """Move a filled model here. On a CPU, its frozen features go through the cache."""
+        if self.machine.compile and isinstance(model, DeformableDETR):
+            model.decode = torch.compile(model.decode, dynamic=True)  # type: ignore[method-assign]
         for part in model.to(self.device).modules():
             if isinstance(part, PatchFeatures) and not part.fine_tune and self.device.type == "cpu":
                 part.cache = FeatureCache(part, self.precision, self.machine.feature_cache)

@@ -25,7 +25,7 @@ from models.criterion import (
 from models.denoising import noised_queries, own_targets
 from models.dense import QUERIES_PER_TARGET, Cells, DenseQueries, Starts, assign, distinct
 from models.layers import MLP, PRIOR_LOGIT, classifier, logit
-from models.novelty import ClassDistance, likeness_to_surroundings, looks
+from models.novelty import ClassDistance, looks, surroundings
 from models.regions import iou
 from models.transformer import AnchorDecoder, Encoder, PointDecoder, clones
 from util.batch import Batch, Targets
@@ -38,7 +38,7 @@ TOP_DETECTIONS, DUPLICATE_IOU = 100, 0.5
 # With dense queries, the log odds of an unknown object. They weigh the dense head's log fit, the
 # distance from the known classes, the likeness to the surroundings, the log objectness, and the
 # best known class's probability.
-EVIDENCE_WEIGHTS, EVIDENCE_BIAS, FARTHEST = (0.8, 3.6, -4.1, 2.5, -4.0), 2.0, 1.0
+EVIDENCE_WEIGHTS, EVIDENCE_BIAS, FARTHEST = (0.7, 6.0, -3.5, 1.5, -1.5), -0.6, 1.0
 
 
 class Decoded(NamedTuple):
@@ -219,8 +219,10 @@ class DeformableDETR(nn.Module):
         for features, own in zip(
             patches.permute(0, 2, 3, 1), to_corners(boxes) * cells.extent, strict=True
         ):
-            distance = self.distance(looks(features, own)).amin(1).clamp(max=FARTHEST)
-            evidence.append(torch.stack([distance, likeness_to_surroundings(features, own)], -1))
+            distance = self.distance(core := looks(features, own)).amin(1).clamp(max=FARTHEST)
+            evidence.append(
+                torch.stack([distance, (core * surroundings(features, own)).sum(1)], -1)
+            )
         return outputs | {
             "boxes": boxes,
             "class": torch.cat([logit(known), logits[..., self.known :]], -1),
@@ -247,7 +249,8 @@ class DeformableDETR(nn.Module):
             known.amax(-1),
         )
         odds = sum(weight * sign for weight, sign in zip(EVIDENCE_WEIGHTS, signs, strict=True))
-        return torch.cat([known, torch.sigmoid(odds + EVIDENCE_BIAS).sqrt()[..., None]], -1)
+        # The root lets unlikely unknowns outrank unlikely known objects, among the best 100.
+        return torch.cat([known, torch.sigmoid(odds + EVIDENCE_BIAS)[..., None] ** (1 / 3)], -1)
 
     def select(self, outputs: Outputs, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
         """The best (query, label) pairs: corners as fractions of the image, scores, labels."""

@@ -67,7 +67,7 @@ def distinct(
         repeats = repeats * (groups.gather(1, rows)[:, :, None] == groups.gather(1, rows)[:, None])
     kept = torch.ones_like(scores)
     for _ in range(3):
-        kept = ((kept[..., None] * repeats).sum(1) == 0).float()
+        kept = ((kept[:, None] @ repeats)[:, 0] == 0).float()
     scores, best = (scores * kept).topk(count)
     return rows.gather(1, best), scores
 

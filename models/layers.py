@@ -13,7 +13,8 @@ LARGE_PRODUCT = 2**26  # multiplications; below this, preparing a convolution co
 
 
 def _runs_on_cpu(x: Tensor) -> bool:
-    return x.is_cpu and not torch.onnx.is_in_onnx_export()
+    """As written: a compiler or an exporter gets the plain forms."""
+    return x.is_cpu and not (torch.onnx.is_in_onnx_export() or torch.compiler.is_compiling())
 
 
 def _is_large(x: Tensor, layer: nn.Linear) -> bool:
@@ -31,7 +32,7 @@ def _as_rows(pixels: Tensor, like: Tensor) -> Tensor:
 
 def _product(pixels: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """On one thread PyTorch passes oneDNN over, unless the kernel is dilated: a no-op at 1 x 1."""
-    dilation = 1 if torch.compiler.is_compiling() or torch.get_num_threads() > 1 else 2
+    dilation = 1 if torch.get_num_threads() > 1 else 2
     return F.conv2d(pixels, weight[:, :, None, None], bias, dilation=dilation)
 
 
@@ -53,7 +54,7 @@ class Dropout(nn.Dropout):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or self.p == 0:
             return x
-        if not x.is_cpu:
+        if not _runs_on_cpu(x):
             return F.dropout(x, self.p)
         return x * _kept(x.shape, self.p).to(x.dtype).mul_(1 / (1 - self.p))
 

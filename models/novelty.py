@@ -13,8 +13,8 @@ CORE = 0.7  # of a box's sides: its corners are mostly background
 SHRINKAGE, PRIOR_OBJECTS = 0.1, 10
 
 
-def box_sums(features: Tensor, boxes: Tensor, scale: float, margin: float = 0) -> Tensor:
-    """(N, D + 1): the features and the area in each box, scaled about its centre, on the map."""
+def _cells_in(features: Tensor, boxes: Tensor, scale: float, margin: float = 0) -> Tensor:
+    """(N, h·w): the share of each cell that lies in each box, scaled about its centre."""
     centre, half = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
     half = (scale * half + margin).clamp(min=0.25)
 
@@ -23,20 +23,22 @@ def box_sums(features: Tensor, boxes: Tensor, scale: float, margin: float = 0) -
         low, high = (centre - half)[:, axis, None], (centre + half)[:, axis, None]
         return (high.minimum(edges + 1) - low.maximum(edges)).clamp(min=0)
 
-    cells = (covered(1)[:, :, None] * covered(0)[:, None]).flatten(1)
+    return (covered(1)[:, :, None] * covered(0)[:, None]).flatten(1)
+
+
+def _direction(features: Tensor, cells: Tensor) -> Tensor:
     with in_float32(features):
-        return torch.cat([cells @ features.flatten(0, 1).float(), cells.sum(1, keepdim=True)], 1)
+        return F.normalize(cells @ features.flatten(0, 1).float(), dim=1, eps=1e-2)
 
 
 def looks(features: Tensor, boxes: Tensor) -> Tensor:
     """(N, D), at unit length."""
-    return F.normalize(box_sums(features, boxes, CORE)[:, :-1], dim=1)
+    return _direction(features, _cells_in(features, boxes, CORE))
 
 
-def likeness_to_surroundings(features: Tensor, boxes: Tensor) -> Tensor:
-    """(N,): the cosine between a box's core and a ring around it. A part is like its whole."""
-    ring = box_sums(features, boxes, 1.2, 1) - box_sums(features, boxes, 1)
-    return (looks(features, boxes) * F.normalize(ring[:, :-1], dim=1, eps=1e-2)).sum(1)
+def surroundings(features: Tensor, boxes: Tensor) -> Tensor:
+    """The same of a ring around each box. A part looks like its surroundings."""
+    return _direction(features, _cells_in(features, boxes, 1.2, 1) - _cells_in(features, boxes, 1))
 
 
 class ClassDistance(nn.Module):
@@ -75,5 +77,6 @@ class ClassDistance(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """(N, K) logarithms, from -1 to 3: about 0 for an object of that class."""
         with in_float32(features):
-            offsets = (features @ self.whitening)[:, None] - self.means @ self.whitening
-        return ((offsets.square().sum(-1) + 1e-6).log() / 2 - self.usual).clamp(-1, 3)
+            x, means = features @ self.whitening, self.means @ self.whitening
+            squared = x.square().sum(1, keepdim=True) - 2 * x @ means.T + means.square().sum(1)
+        return (squared.clamp(min=1e-6).log() / 2 - self.usual).clamp(-1, 3)

@@ -12,14 +12,11 @@ DELTA_SCALE = (0.1, 0.1, 0.2, 0.2)
 
 def iou(first: Tensor, second: Tensor) -> Tensor:
     """Of boxes that broadcast together. An inverted box overlaps nothing."""
-
-    def area(low: Tensor, high: Tensor) -> Tensor:
-        sides = (high - low).clamp(min=0)
-        return sides[..., 0] * sides[..., 1]
-
-    (low1, high1), (low2, high2) = first.chunk(2, -1), second.chunk(2, -1)
-    shared = area(torch.maximum(low1, low2), torch.minimum(high1, high2))
-    return shared / (area(low1, high1) + area(low2, high2) - shared).clamp(min=1e-6)
+    # A coordinate at a time: a last axis of 2 does not vectorise.
+    (l1, t1, r1, b1), (l2, t2, r2, b2) = (x.movedim(-1, 0).contiguous() for x in (first, second))
+    shared = (r1.minimum(r2) - l1.maximum(l2)).relu() * (b1.minimum(b2) - t1.maximum(t2)).relu()
+    areas = (r1 - l1).relu() * (b1 - t1).relu() + (r2 - l2).relu() * (b2 - t2).relu()
+    return shared / (areas - shared).clamp(min=1e-6)
 
 
 def encode(regions: Tensor, boxes: Tensor, scale: Sequence[float] = DELTA_SCALE) -> Tensor:

@@ -67,7 +67,7 @@ experiment() {
 # One row of an OOD table, for each of SEEDS. Arguments: the row's name, and its flags.
 ood_row() {
     for seed in ${SEEDS:-42}; do
-        launch ood --seed "$seed" "${flags[@]}" "${@:2}" --output "$output/$1/seed$seed"
+        launch ood --seed "$seed" ${flags[@]+"${flags[@]}"} "${@:2}" --output "$output/$1/seed$seed"
     done
 }
 

@@ -1,4 +1,5 @@
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import torch
 from torch.utils.cpp_extension import include_paths
 
 from models.ops import kernels
-from models.ops.build import CUDA_FLAGS, SOURCES, build
+from models.ops.build import COMMON_FLAGS, CUDA_FLAGS, SOURCES, build, packaged_toolkit
 from models.ops.deform_attn import deform_attn
 from models.ops.kernels import real_dtype, run_backward, run_forward, trusted_kernel, verify
 from models.ops.reference import deform_attn_reference
@@ -149,3 +150,39 @@ def test_the_cuda_kernel_compiles(tmp_path):
         ["nvcc", "-c", *flags, SOURCES / "cuda.cu", "-o", tmp_path / "cuda.o"], check=True
     )
     assert b"deform_attn_kernel" in (tmp_path / "cuda.o").read_bytes()
+
+
+@pytest.mark.skipif(not packaged_toolkit(), reason="needs NVIDIA's packages of the compiler")
+def test_the_cuda_kernel_builds_and_loads_without_a_system_toolkit(tmp_path):
+    script = "from models.ops.build import build; print(build('cuda.cu')[1])"
+    environment = {"ODDSPOT_CACHE": str(tmp_path / "a b"), "TORCH_CUDA_ARCH_LIST": "8.0"}
+    done = command(sys.executable, "-c", script, env=environment)
+    assert done.returncode == 0, done.stderr
+    assert f"{packaged_toolkit()}/bin/nvcc" in Path(done.stdout.strip(), "build.ninja").read_text()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CPU")
+@pytest.mark.parametrize("capability", ["avx2", "default"])
+def test_narrower_vectors_pass_the_check(capability):
+    """`default` has 16-byte vectors, as Arm's NEON has."""
+    script = "from models.ops import kernels as k; k.verify(k.build('cpu.cpp')[0], 'cpu')"
+    done = command(sys.executable, "-c", script, env={"ATEN_CPU_CAPABILITY": capability})
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs a compiler for Arm")
+def test_the_cpu_kernel_compiles_for_arm(tmp_path):
+    flags = ["-std=c++20", *COMMON_FLAGS, *(f"-I{folder}" for folder in include_paths())]
+    files = [SOURCES / "cpu.cpp", "-o", tmp_path / "cpu.o"]
+    subprocess.run(["aarch64-linux-gnu-g++", "-c", *flags, *files], check=True)
+
+
+@needs_gpu
+def test_values_past_two_gigabytes():
+    value, locations, weights = inputs(channels=32, images=1, device="cuda")
+    count = 2**31 // value.nbytes + 2
+    many = [x.expand(count, *x.shape[1:]) for x in (value, locations, weights)]
+    grad = torch.ones(count, 7, 64, device="cuda")
+    found = results("cuda.cu", many[0], SHAPES, *many[1:], grad)
+    expected = results("reference", value, SHAPES, locations, weights, grad[:1])
+    torch.testing.assert_close(tuple(x[-1:] for x in found), expected, atol=1e-4, rtol=1e-4)

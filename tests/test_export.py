@@ -23,7 +23,7 @@ def compare(run, path, sizes, **options):
     session = onnxruntime.InferenceSession(path)
     for size in sizes:
         image = np.asarray(read_image(read_scenes("test", 1)[0].path).resize(size))
-        expected = oddspot.load(run, min_score=0, short_side=min(size))(image)
+        expected = oddspot.load(run, min_score=0, precision="fp32", short_side=min(size))(image)
         boxes, scores, labels, *_ = session.run(None, {"image": image})
         assert len(expected) and scores == pytest.approx(expected.scores, abs=1e-4)
         # Rounding may swap two detections of nearly one score.

@@ -65,7 +65,11 @@ def touched(model, loss):
     """The top-level modules that get a gradient."""
     named = {name: p for name, p in model.named_parameters() if p.requires_grad}
     grads = torch.autograd.grad(loss, list(named.values()), allow_unused=True, retain_graph=True)
-    return {n.split(".")[0] for n, g in zip(named, grads, strict=True) if g is not None and g.any()}
+    return {
+        n.removeprefix("plugin.").split(".")[0]
+        for n, g in zip(named, grads, strict=True)
+        if g is not None and g.any()
+    }
 
 
 # The detector

@@ -51,9 +51,17 @@ def test_an_ablation_trains_each_row_and_seed_apart(launches, script, rows):
     }
 
 
-@pytest.mark.parametrize(("script", "rows"), [("ood_table", 6), ("ablate_sr_vae", 5)])
+@pytest.mark.parametrize(
+    ("script", "rows"),
+    [
+        ("ood_table", 6),
+        ("ablate_sr_vae", 5),
+        ("incremental_table", 6),
+        ("open_vocabulary_table", 2),
+    ],
+)
 def test_an_ood_table_trains_each_row_and_seed_apart(launches, script, rows):
-    status, (*runs, last) = launches(script, "--benchmark=bdd", SEEDS="1 2")
+    status, (*runs, last) = launches(script, "--data=my data", SEEDS="1 2")
     assert status == 0 and last["eval"]
     assert len(set(map(make_ood_config, runs))) == len({r["output"] for r in runs}) == 2 * rows
     assert all(run["output"].startswith(last["output"] + "/") for run in runs)

@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Callable
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import ninja
@@ -23,6 +24,14 @@ VECTOR_FLAGS = {
     "AVX2": _AVX2,
     "AVX512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
 }
+
+
+def packaged_toolkit() -> Path | None:
+    """NVIDIA's Python packages of the compiler, for PyTorch's own version of CUDA."""
+    major = str(torch.version.cuda).partition(".")[0]
+    folders = getattr(find_spec("nvidia"), "submodule_search_locations", None) or ()
+    homes = (Path(folder, f"cu{major}") for folder in folders)
+    return next((home for home in homes if (home / "bin/nvcc").exists()), None)
 
 
 @cache
@@ -47,11 +56,20 @@ def build(source: str) -> tuple[Kernel, Path]:
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), ninja.BIN_DIR])
     with FileLock(folder / "build.lock"):
         (folder / "lock").unlink(missing_ok=True)  # PyTorch's own lock outlives a killed build
+        if (
+            source.endswith(".cu")
+            and (home := packaged_toolkit())
+            and "CUDA_HOME" not in os.environ
+        ):
+            cpp_extension.CUDA_HOME = str(home)
+            (runtime := folder / "libcudart.so").unlink(missing_ok=True)  # its name has a version
+            runtime.symlink_to(next(home.glob("lib/libcudart.so.*")))
         cpp_extension.load(
             name,
             [str(SOURCES / source)],
             extra_cflags=flags,
             extra_cuda_cflags=CUDA_FLAGS,
+            extra_ldflags=["-L."],
             build_directory=str(folder),
             is_python_module=False,
         )

@@ -1,0 +1,90 @@
+"""What makes a step fast on a GPU, as far as a CPU can show it."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks.commands import padding
+from datasets.loader import TrainingSteps, collate
+from datasets.scenes import read_scenes
+from datasets.transforms import ImageConfig
+from engine.config import Machine
+from engine.devices import Hardware
+from engine.optimisation import Optimisation
+from models import layers
+from models.criterion import relative_targets
+from models.denoising import noised_queries
+from tests.test_models import examples, tiny
+from util.batch import Step
+
+LAPTOP = {"preset": "laptop"}
+PAPER = {"preset": "paper", "backbone": "resnet18", "encoder_layers": 1, "decoder_layers": 2}
+
+
+def padded_batch(count=2):
+    return collate(examples(count) + examples(3, size=(64, 56)))
+
+
+class Copies(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.to_host = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        leaves = function is torch.ops.aten._to_copy.default and args[0].is_meta
+        if leaves and kwargs.get("device") == torch.device("cpu"):
+            self.to_host += 1
+            return torch.zeros(args[0].shape)
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    ("flags", "waits"), [(PAPER, 1), (PAPER | {"method": "prob"}, 1), (LAPTOP, 0)]
+)
+def test_only_the_matcher_waits_for_the_device(flags, waits, monkeypatch):
+    """The meta device has no values, so anything else that reads one raises."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
+    model, batch = tiny(**flags)[0].to("meta"), padded_batch().to(torch.device("meta"))
+    with Copies() as copies:
+        sum(model(batch).values()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    assert copies.to_host == waits
+
+
+def test_the_work_of_a_step_does_not_grow_with_its_boxes():
+    model, config = tiny(**PAPER)
+    optimisation = Optimisation(model, config.train, Hardware(Machine("cpu", "fp32")))
+    assert optimisation.optimizer.defaults["fused"] and padded_batch().images.dtype == torch.uint8
+
+    def calls(count):
+        with torch.profiler.profile() as profile:
+            optimisation.step([padded_batch(count)], Step())
+        return Counter(event.name for event in profile.events() if event.cpu_parent is None)
+
+    calls(3)
+    assert calls(3).total() == pytest.approx(calls(40).total(), abs=20)
+
+
+@pytest.mark.parametrize("flags", [PAPER, LAPTOP])
+def test_the_model_compiles_as_one_graph(flags):
+    (model, config), batch = tiny(**flags), padded_batch()
+    noised = noised_queries(relative_targets(batch), model.label_enc, 100, config.loss)
+    torch.compile(model.decode, fullgraph=True, backend="eager")(batch, noised)
+    with torch.no_grad():
+        expected = model.eval().last_layer(batch)
+        found = torch.compile(model.last_layer, fullgraph=True, backend="eager")(batch)
+    torch.testing.assert_close(found["boxes"], expected["boxes"], atol=1e-4, rtol=0)
+    assert layers._runs_on_cpu(batch.images)
+
+
+def test_steps_need_little_padding_and_an_epoch_has_every_image_once():
+    (row,) = padding(None)
+    assert row.ours < 10 and row.theirs > 30
+    samples = read_scenes("train", 48)
+    steps = TrainingSteps(samples, ImageConfig(), 6, 6, 0)
+    epochs = [[s.id for n in range(e, e + 8) for s, _ in steps.images(n)] for e in (0, 8)]
+    assert epochs[0] != epochs[1] and np.all(np.sort(epochs) == [s.id for s in samples])
