@@ -7,7 +7,6 @@ from typing import Literal
 from datasets.coco import read_coco
 from datasets.coco_classes import ALIASES, coco_classes, split_names
 from datasets.folder import DataFolder, FolderConfig, fixed_sample
-from datasets.render import COLOURS
 from datasets.scenes import CLASSES, read_scenes
 from util.structures import ClassSplit, Sample
 
@@ -36,7 +35,12 @@ _UNSCORED = split_names(
     "baseball glove, tennis racket, wine glass, hot dog, potted plant, dining table, cell phone, "
     "teddy bear, hair drier"
 )
-DRAWN_SHAPES = ("sphere", "cube", "cone", "arch")
+# Two families that share no word. If the base classes linked every colour to every shape, their
+# vectors would span the novel ones, and stage 1 would know those already.
+_DRAWN_BASE = split_names(
+    "red sphere, red cube, green sphere, green cube, blue cone, blue arch, yellow cone, yellow arch"
+)
+_DRAWN_NOVEL = split_names("red cone, green arch, blue sphere, yellow cube")
 
 
 def host_of(benchmark: str | None) -> Host:
@@ -59,9 +63,7 @@ def staged_classes(benchmark: str) -> ClassSplit:
     if benchmark.startswith("coco"):
         base = [name for name in COCO_NAMES if name not in _NOVEL + _UNSCORED]
         return _split(base, _NOVEL, _UNSCORED, ids=dict(zip(COCO_NAMES, COCO_IDS, strict=True)))
-    novel = [f"{colour} {shape}" for colour, shape in zip(COLOURS, DRAWN_SHAPES, strict=True)]
-    names = [f"{colour} {shape}" for colour in COLOURS for shape in DRAWN_SHAPES]
-    return _split([name for name in names if name not in novel], novel, [])
+    return _split(_DRAWN_BASE, _DRAWN_NOVEL, [])
 
 
 class StagedBenchmark(DataFolder):

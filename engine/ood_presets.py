@@ -59,7 +59,7 @@ def laptop() -> OodConfig:
         base.model,
         backbone="dinov2_small",
         backbone_weights="dino",
-        width=64,
+        width=96,
         hidden=256,
         finest_stride=14,
         levels=4,
@@ -68,7 +68,9 @@ def laptop() -> OodConfig:
         proposals=100,
         region_samples=48,
     )
-    train = replace(base.train, epochs=10, lr=1e-3, backbone_lr=1e-5, least_steps=600)
+    train = replace(
+        base.train, epochs=10, lr=2e-3, weight_decay=0.05, backbone_lr=1e-5, least_steps=600
+    )
     baselines = replace(base.baselines, safe_images=100)
     return replace(base, model=model, train=train, images=LAPTOP_IMAGES, baselines=baselines)
 
@@ -106,6 +108,7 @@ def small_host(base: OodConfig, benchmark: str) -> OodConfig:
     third = replace(second, epochs=20, lr=train.lr / 10, warmup=10, least_steps=0)
     if host_of(benchmark) == "oca":
         second = third = replace(second, lr=train.lr / 2)
+        train = replace(train, epochs=2) if benchmark.startswith("scenes") else train
     return replace(
         base,
         model=model,

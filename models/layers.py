@@ -12,14 +12,14 @@ PRIOR_LOGIT = -math.log(99)  # every sigmoid starts at 0.01
 LARGE_PRODUCT = 2**26  # multiplications; below this, preparing a convolution costs too much
 
 
-def _runs_on_cpu(x: Tensor) -> bool:
+def runs_on_cpu(x: Tensor) -> bool:
     """As written: a compiler or an exporter gets the plain forms."""
     return x.is_cpu and not (torch.onnx.is_in_onnx_export() or torch.compiler.is_compiling())
 
 
 def _is_large(x: Tensor, layer: nn.Linear) -> bool:
     """If so, the product runs as a 1 x 1 convolution: oneDNN beats the BLAS on AMD cores."""
-    return _runs_on_cpu(x) and x.numel() * layer.out_features >= LARGE_PRODUCT
+    return runs_on_cpu(x) and x.numel() * layer.out_features >= LARGE_PRODUCT
 
 
 def _as_pixels(x: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ class Dropout(nn.Dropout):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or self.p == 0:
             return x
-        if not _runs_on_cpu(x):
+        if not runs_on_cpu(x):
             return F.dropout(x, self.p)
         return x * _kept(x.shape, self.p).to(x.dtype).mul_(1 / (1 - self.p))
 
@@ -76,7 +76,7 @@ def feed_forward(x: Tensor, first: Linear, second: Linear, drop: Dropout) -> Ten
 
 def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Of (B, heads, N, C). For an image's patches, two such products beat PyTorch's CPU kernel."""
-    if not _runs_on_cpu(query) or query.requires_grad or not 400 <= query.shape[2] <= 4000:
+    if not runs_on_cpu(query) or query.requires_grad or not 400 <= query.shape[2] <= 4000:
         return F.scaled_dot_product_attention(query, key, value)
     spare = -key.shape[2] % 32  # softmax is three times as fast on rows of whole vectors
     key, value = (F.pad(x, (0, 0, 0, spare)) for x in (key * key.shape[3] ** -0.5, value))

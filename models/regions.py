@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torchvision.ops import batched_nms, nms, roi_align
+from torchvision.ops import batched_nms, nms
+
+from models.roi_align import roi_align
 
 DELTA_SCALE = (0.1, 0.1, 0.2, 0.2)
 
@@ -84,12 +86,11 @@ def pool_regions(maps: Sequence[Tensor], rois: Tensor, finest_stride: int, size:
     """(R, C, size, size) by aligned RoIAlign, for (R, 5) image indices and corners. Each RoI reads
     the level on which it is 14 to 28 cells wide."""
     if len(maps) == 1:
-        pooled: Tensor = roi_align(maps[0].float(), rois, size, 1 / finest_stride, 0, True)
-        return pooled
+        return roi_align(maps[0], rois, size, finest_stride)
     side = (rois[:, 3:] - rois[:, 1:3]).clamp(min=1e-3).prod(1).sqrt()
     levels = (side / (14 * finest_stride)).log2().floor().clamp(0, len(maps) - 1)
-    pooled = rois.new_zeros(rois.shape[0], maps[0].shape[1], size, size)
+    pooled = maps[0].new_zeros(rois.shape[0], size, size, maps[0].shape[1]).permute(0, 3, 1, 2)
     for level, features in enumerate(maps):
-        here, scale = (levels == level).nonzero()[:, 0], 1 / (finest_stride << level)
-        pooled[here] = roi_align(features.float(), rois[here], size, scale, 0, True)
+        here = (levels == level).nonzero()[:, 0]
+        pooled[here] = roi_align(features, rois[here], size, finest_stride << level)
     return pooled

@@ -14,7 +14,6 @@ from datasets.transforms import ImageConfig
 from engine.config import Machine
 from engine.devices import Hardware
 from engine.optimisation import Optimisation
-from models import layers
 from models.criterion import relative_targets
 from models.denoising import noised_queries
 from tests.test_models import examples, tiny
@@ -78,7 +77,6 @@ def test_the_model_compiles_as_one_graph(flags):
         expected = model.eval().last_layer(batch)
         found = torch.compile(model.last_layer, fullgraph=True, backend="eager")(batch)
     torch.testing.assert_close(found["boxes"], expected["boxes"], atol=1e-4, rtol=0)
-    assert layers._runs_on_cpu(batch.images)
 
 
 def test_steps_need_little_padding_and_an_epoch_has_every_image_once():

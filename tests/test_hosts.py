@@ -225,19 +225,17 @@ def test_only_base_logits_learn_from_boxes_and_logits_follow_their_vectors():
     cosines = F.cosine_similarity(model.projection(features)[:, None], model.vectors, dim=2)
     torch.testing.assert_close(logits[:, :-1], 50 * cosines, atol=1e-4, rtol=0)
     loss = model.class_loss(logits, torch.tensor([3, model.classes]))
-    assert loss.item() == pytest.approx(
-        (F.softplus(logits[:, :12]).sum() - logits[0, 3]).item() / 2
-    )
-    assert not torch.autograd.grad(loss, logits)[0][:, 12:].any()
-    model.use_vocabulary(model.vectors[[5, 1, 14]])
-    torch.testing.assert_close(model.classify(features)[:, :-1], logits[:, [5, 1, 14]])
+    assert loss.item() == pytest.approx((F.softplus(logits[:, :8]).sum() - logits[0, 3]).item() / 2)
+    assert not torch.autograd.grad(loss, logits)[0][:, 8:].any()
+    model.use_vocabulary(model.vectors[[5, 1, 10]])
+    torch.testing.assert_close(model.classify(features)[:, :-1], logits[:, [5, 1, 10]])
 
 
 def test_regions_and_tags_are_no_boxes_and_captions_train_no_rpn():
     model, batch = host(OCA, method="plain")[0], batch_of(3)
     model.region_embeddings = torch.randn(1, 8)
     model.enter(3)
-    batch.targets.labels[0, 1:] = torch.tensor([FIRST_TAG + 13, FIRST_REGION])
+    batch.targets.labels[0, 1:] = torch.tensor([FIRST_TAG + 9, FIRST_REGION])
     assert set(model(batch._replace(captioned=True))) == {"pis", "rkd_l1", "rkd_irm"}
     losses = []
     for shift in (0, 9):
@@ -263,8 +261,8 @@ def test_no_novel_box_reaches_training(runs, tmp_path, monkeypatch):
 
     def moved(*arguments):
         samples = read_scenes(*arguments)
-        assert any((s.labels >= 12).any() for s in samples)
-        return [replace(s, boxes=s.boxes + 7 * (s.labels[:, None] >= 12)) for s in samples]
+        assert any((s.labels >= 8).any() for s in samples)
+        return [replace(s, boxes=s.boxes + 7 * (s.labels[:, None] >= 8)) for s in samples]
 
     monkeypatch.setattr(staged, "read_scenes", moved)
     ood(*flags, tmp_path / "moved")

@@ -28,6 +28,7 @@ from engine.train import rate_factor
 from models import ood_scores, sr_vae
 from models.gan import Adversary, uniformity_loss
 from models.ood_baselines import contrastive_loss
+from models.roi_align import roi_align as ours_roi_align
 from models.rpn import match_anchors
 from models.sr_vae import CycleVAE, RecurrentVAE, StructureEnhancement
 from models.vos import GaussianOutliers, UncertaintyLoss
@@ -481,3 +482,17 @@ def test_distance_reads_the_backbones_last_map_in_the_box():
 def test_a_short_side_scales_the_counts_of_boxes():
     config = make_ood_config({"benchmark": "voc", "short_side": 400})
     assert config.model == replace(config.model, per_level=500, proposals=250, region_samples=128)
+
+
+@pytest.mark.parametrize("size", [1, 4, 7])
+def test_roi_align_and_its_gradient_are_torchvisions(size):
+    features = torch.randn(2, 5, 9, 23, requires_grad=True)
+    corners = (120 * torch.rand(200, 2, 2) - 15).sort(1).values.flatten(1)
+    corners[0] = 8  # and many lie partly or wholly outside the map
+    rois, grad = (
+        torch.cat([torch.randint(2, (200, 1)), corners], 1),
+        torch.randn(200, 5, size, size),
+    )
+    both = ours_roi_align(features, rois, size, 4), roi_align(features, rois, size, 1 / 4, 0, True)
+    found, expected = ((x, torch.autograd.grad(x, features, grad)) for x in both)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
