@@ -14,37 +14,27 @@ The defaults below are those of --preset paper on VOC.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
-from engine.config import Machine
 from engine.ood_command import OodCommand
-from engine.ood_config import OodConfig
-from util.config import Parser, add_flags, add_section_flags, override
+from engine.program import run
+from util.config import Parser
 from util.errors import one_line_errors
-from util.process import keep_freed_memory
 
 
 def get_parser() -> Parser:
-    parser = Parser(__doc__)
-    add_flags(parser, OodCommand, "what to do")
-    add_section_flags(parser, OodConfig())
-    add_flags(parser, Machine, "machine")
-    return parser
+    return OodCommand.parser(__doc__)
+
+
+def job(command: OodCommand, *arguments: Any) -> None:
+    from engine.ood_jobs import evaluate_runs, run_method  # they need torch
+
+    (evaluate_runs if command.eval else run_method)(command, *arguments)
 
 
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    typed = vars(get_parser().parse_args(argv))
-    command, machine = override(OodCommand(), typed), override(Machine(), typed)
-    flags = command.checked_flags(typed)
-    keep_freed_memory()
-
-    from engine.devices import Hardware  # torch is slow to import
-    from engine.ood_jobs import evaluate_runs, run_method
-    from util.distributed import process_group
-
-    hardware = Hardware(machine)
-    with process_group(hardware.device):
-        (evaluate_runs if command.eval else run_method)(command, flags, hardware)
+    run(OodCommand(), vars(get_parser().parse_args(argv)), job)
 
 
 if __name__ == "__main__":

@@ -13,37 +13,27 @@ the flags of the checkpoint that they open.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from engine.command import Command
-from engine.config import Config, Machine
-from util.config import Parser, add_flags, add_section_flags, override
+from engine.program import run
+from util.config import Parser
 from util.errors import one_line_errors
-from util.process import keep_freed_memory
 
 
 def get_parser() -> Parser:
-    parser = Parser(__doc__)
-    add_flags(parser, Command, "what to do")
-    add_section_flags(parser, Config())
-    add_flags(parser, Machine, "machine")
-    return parser
+    return Command.parser(__doc__)
+
+
+def job(command: Command, *arguments: Any) -> None:
+    from engine.jobs import evaluate_tasks, run_task  # they need torch
+
+    (evaluate_tasks if command.eval else run_task)(command, *arguments)
 
 
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    typed = vars(get_parser().parse_args(argv))
-    command, machine = override(Command(), typed), override(Machine(), typed)
-    flags = command.checked_flags(typed)
-    keep_freed_memory()
-
-    # Only now: torch takes seconds to import, which --help and a mistyped flag should not cost.
-    from engine.devices import Hardware
-    from engine.jobs import evaluate_tasks, run_task
-    from util.distributed import process_group
-
-    hardware = Hardware(machine)
-    with process_group(hardware.device):
-        (evaluate_tasks if command.eval else run_task)(command, flags, hardware)
+    run(Command(), vars(get_parser().parse_args(argv)), job)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from evaluation.results import write_detections
 from util.config import Parser, add_flags, override, require_positive
 from util.errors import UserError, one_line_errors
 from util.images import find_inputs
-from util.process import keep_freed_memory
+from util.process import tune_allocators
 
 
 def get_parser() -> Parser:
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if (output / "config.json").exists() or (output / "metrics.json").exists():
         raise UserError(f"{output} holds a run's own detections; choose another --output")
     inputs = find_inputs(args.inputs, skipped=[output / "drawn", output / "frames"])
-    keep_freed_memory()
+    tune_allocators()
 
     from engine.detector import Detector  # torch is slow to import
     from engine.discover import GROUPS, PAGE

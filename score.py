@@ -19,6 +19,7 @@ from evaluation.results import read_detections
 from evaluation.tables import caption, markdown, metrics_table, notes
 from util.config import Parser, add_flags, override
 from util.errors import UserError, one_line_errors
+from util.process import tune_allocators
 
 
 def get_parser() -> Parser:
@@ -39,6 +40,7 @@ def get_parser() -> Parser:
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     args = get_parser().parse_args(argv)
+    tune_allocators()
     typed = {"benchmark": default_benchmark("mowod", vars(args).get("data"), False)} | vars(args)
     if "data" in typed:
         require_data_folder(Path(args.data))

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.timing import Row, Setting, in_turns, photographs
+from benchmarks.timing import Row, Setting, photographs, timed
 from datasets.loader import TrainingSteps
 from datasets.staged import COCO_NAMES
 from datasets.transforms import ImageConfig
@@ -98,9 +98,7 @@ def scoring(setting: Setting) -> Iterator[Row]:
     parse = "import json, sys; [json.load(open(path)) for path in sys.argv[1:]]"
     flags = "--benchmark=sowod", "--subset", "--data", setting.folder / "data"
     works = partial(_run, "-c", parse, annotations, file), partial(_run, "score.py", *flags, file)
-    yield Row(
-        "score.py on 5,000 images, against parsing its files", *in_turns(works, setting.repeats)
-    )
+    yield timed("score.py on 5,000 images, against parsing its files", works, setting.repeats)
 
 
 def _until_training(setting: Setting, *flags: str) -> float:
@@ -137,4 +135,4 @@ def start(setting: Setting) -> Iterator[Row]:
 def flags(setting: Setting) -> Iterator[Row]:
     for script in ("main_open_world", "main_ood", "predict", "score", "export"):
         works = partial(_run, "-c", "import torch"), partial(_run, f"{script}.py", "--help")
-        yield Row(f"{script}.py --help, against importing torch", *in_turns(works, 1))
+        yield timed(f"{script}.py --help, against importing torch", works, 1)

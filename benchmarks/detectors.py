@@ -19,7 +19,7 @@ from torchvision.ops import FrozenBatchNorm2d
 from torchvision.transforms.functional import to_tensor
 
 import oddspot
-from benchmarks.timing import Row, Setting, in_turns, photographs
+from benchmarks.timing import Row, Setting, in_turns, photographs, timed
 from datasets.coco_classes import coco_classes
 from datasets.loader import Order, collate, load_step
 from datasets.ood import ID_CLASSES
@@ -36,7 +36,7 @@ from models.ops.deform_attn import deform_attn
 from models.ops.reference import deform_attn_reference
 from util.batch import Batch, Step
 from util.images import read_image
-from util.process import keep_freed_memory
+from util.process import tune_allocators
 
 PRECISIONS: tuple[Precision, ...] = ("fp32", "bf16")
 
@@ -146,9 +146,9 @@ class TorchvisionRcnn(Side):
         self.model.transform.min_size = (batch.images.shape[1],)
         boxes, labels, _ = batch.targets
         targets = [{"boxes": a, "labels": b + 1} for a, b in zip(boxes, labels, strict=True)]
-        sum(
-            self.model.train()([*batch.images.permute(0, 3, 1, 2) / 255], targets).values()
-        ).backward()
+        torch.stack(
+            [*self.model.train()([*batch.images.permute(0, 3, 1, 2) / 255], targets).values()]
+        ).sum().backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -168,19 +168,15 @@ def compiled(setting: Setting) -> Iterator[Row]:
     for precision in PRECISIONS:
         peer, ours = TransformersDetr(setting, precision, compiled=True), Ours(setting, precision)
         against = f"in {precision}, against compiled transformers in {precision}"
-        yield Row(
-            f"Inference {against}", *in_turns([peer.infer, ours.inference()], setting.repeats)
-        )
-        yield Row(f"Training step {against}", *in_turns([peer.step, ours.step], setting.repeats))
+        yield timed(f"Inference {against}", [peer.infer, ours.inference()], setting.repeats)
+        yield timed(f"Training step {against}", [peer.step, ours.step], setting.repeats)
 
 
 def sr_vae(setting: Setting) -> Iterator[Row]:
     peer, ours = TorchvisionRcnn(setting), Ours(setting, "auto", ood=True)
     against = f"in {ours.hardware.precision}, against torchvision's Faster R-CNN"
-    yield Row(
-        f"SR-VAE inference {against}", *in_turns([peer.infer, ours.inference()], setting.repeats)
-    )
-    yield Row(f"SR-VAE training step {against}", *in_turns([peer.step, ours.step], setting.repeats))
+    yield timed(f"SR-VAE inference {against}", [peer.infer, ours.inference()], setting.repeats)
+    yield timed(f"SR-VAE training step {against}", [peer.step, ours.step], setting.repeats)
 
 
 def op(setting: Setting) -> Iterator[Row]:
@@ -205,12 +201,12 @@ def op(setting: Setting) -> Iterator[Row]:
         works = [
             partial(run, function, backward) for function in (deform_attn_reference, deform_attn)
         ]
-        yield Row(f"The op's {title}, against grid_sample", *in_turns(works, setting.repeats))
+        yield timed(f"The op's {title}, against grid_sample", works, setting.repeats)
 
 
 def _peak_gigabytes(side: Callable[..., Any], setting: Setting, precision: Precision) -> float:
     if setting.keep_memory:
-        keep_freed_memory()
+        tune_allocators()
     own = side(setting, precision)
     for _ in range(2):  # the second has the optimiser's moments
         own.step()

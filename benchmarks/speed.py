@@ -20,7 +20,7 @@ from engine.devices import Hardware
 from evaluation.tables import markdown
 from util.config import Parser
 from util.errors import UserError, one_line_errors
-from util.process import keep_freed_memory, progress
+from util.process import progress, tune_allocators
 
 PARTS = {
     part.__name__: part
@@ -44,7 +44,7 @@ def main() -> None:
     if wrong := set(args.parts) - PARTS.keys():
         raise UserError(f"there is no part {wrong.pop()}; see --help")
     if not args.default_allocator:
-        keep_freed_memory()
+        tune_allocators()
     table = [["Work", "Theirs", "Ours", "Ratio"]]
     with TemporaryDirectory() as folder:
         setting = Setting(Path(folder), args.device, args.repeats, not args.default_allocator)

@@ -43,6 +43,11 @@ def in_turns(works: Sequence[Callable[[], object]], repeats: int) -> list[float]
     return [median(times) for times in zip(*rounds[1:], strict=True)]
 
 
+def timed(work: str, works: Sequence[Callable[[], object]], repeats: int) -> Row:
+    theirs, ours = in_turns(works, repeats)
+    return Row(work, theirs, ours)
+
+
 def photographs(folder: Path, count: int, size: tuple[int, int] = (640, 480)) -> list[Sample]:
     """JPEG files of about a photograph's weight, with random boxes."""
     rng, samples = np.random.default_rng(0), []

@@ -1,16 +1,21 @@
 """Checked downloads: the VOC and COCO archives, and the authors' image lists."""
 
+import hashlib
 import shutil
 from fnmatch import fnmatch
+from http import HTTPStatus
 from http.client import HTTPException
 from pathlib import Path
+from tarfile import TarError
 from typing import NamedTuple
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
+from zipfile import BadZipFile
 
 from filelock import FileLock
 
 from util.errors import UserError, first_line
 from util.files import atomic_write, cache_folder, digest
+from util.process import progress
 
 _VOC = "https://thor.robots.ox.ac.uk/pascal/VOC"
 _COCO = "https://s3.amazonaws.com/images.cocodataset.org"  # COCO's own name has no certificate
@@ -52,30 +57,52 @@ ARCHIVES = (
 )
 
 
+def _fetch(archive: Archive, partial: Path) -> None:
+    """Goes on from what an interrupted call left, if the server allows."""
+    have = partial.stat().st_size if partial.exists() else 0
+    start = max(0, have - 1)  # a range must not be empty
+    with urlopen(
+        Request(archive.url, headers={"Range": f"bytes={start}-"}), timeout=60
+    ) as response:
+        start = start if response.status == HTTPStatus.PARTIAL_CONTENT else 0
+        size = response.length and start + response.length
+        options = {"initial": start, "total": size, "unit": "B", "unit_scale": True}
+        with partial.open("ab") as file, progress(None, partial.stem, **options) as bar:
+            file.truncate(start)
+            while chunk := response.read(2**20):
+                bar.update(file.write(chunk))
+    if size and partial.stat().st_size < size:
+        raise OSError("the connection broke")
+    with partial.open("rb") as file:
+        intact = hashlib.file_digest(file, "md5").hexdigest() == archive.md5
+    if not intact:
+        partial.unlink()
+        raise OSError("its checksum is wrong")
+
+
 def download(root: Path, needed: str) -> None:
     """Fetch and unpack the archive that provides the path `needed`, unless that is done."""
     archive = next(item for item in ARCHIVES if fnmatch(needed, item.provides))
     file = root / ".downloads" / archive.url.rpartition("/")[2]
     if (root / needed).exists() and not file.exists():  # the archive stays until it is unpacked
         return
-    from torchvision.datasets.utils import download_url  # slow to import
-
     file.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{file}.lock"):
         if (root / needed).exists() and not file.exists():  # another process did it
             return
         try:
-            download_url(archive.url, file.parent, file.name, archive.md5)
-        except (OSError, RuntimeError, HTTPException) as error:
-            file.unlink(missing_ok=True)
+            if not file.exists():
+                _fetch(archive, partial := file.with_name(f"{file.name}.part"))
+                partial.replace(file)
+            if file.suffix == ".zip":
+                shutil.unpack_archive(file, root / "coco")
+            else:
+                shutil.unpack_archive(file, root, filter="data")
+        except (OSError, HTTPException, TarError, BadZipFile) as error:
             raise UserError(
-                f"cannot download {archive.url} ({first_line(error)}); try again, or fetch it "
-                f"yourself and unpack it to give {root / needed}"
+                f"cannot download and unpack {archive.url} ({first_line(error)}); run again to go "
+                f"on, or delete {file.parent} and unpack it yourself to give {root / needed}"
             ) from error
-        if file.suffix == ".zip":
-            shutil.unpack_archive(file, root / "coco")
-        else:
-            shutil.unpack_archive(file, root, filter="data")
         file.unlink()
 
 

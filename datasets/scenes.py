@@ -4,6 +4,7 @@ import multiprocessing
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from filelock import FileLock
 from PIL import Image
 
 from datasets.render import SIDE, render
+from util.errors import UserError
 from util.files import cache_folder, digest, read_json, write_json
 from util.process import progress, usable_cores
 from util.structures import ClassSplit, Sample
@@ -76,7 +78,9 @@ def read_scenes(
     index = folder() / f"{split}.json"
     folder().mkdir(parents=True, exist_ok=True)
     with FileLock(folder() / f"{split}.lock"):
-        records = read_json(index) if index.exists() else []
+        records = []
+        with suppress(UserError):  # it is absent, or cut short
+            records = read_json(index)
         if len(records) < count:
             records = _render_split(split, shapes, count)
             write_json(index, records)  # last, so that it vouches for the pictures

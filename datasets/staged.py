@@ -102,7 +102,7 @@ class StagedBenchmark(DataFolder):
 
     def rehearsal(self, count: int) -> list[Sample]:
         """`count` images for each class, with all their boxes."""
-        pool, chosen = self.pool(), {}
+        pool, chosen = self.pool(), dict[str, Sample]()
         for label in range(self.classes.unknown):
             showing = [s for s in pool if label in s.labels and s.id not in chosen]
             chosen |= {s.id: s for s in fixed_sample(showing, count, "rehearsal")}

@@ -2,7 +2,7 @@
 
 import zlib
 from dataclasses import dataclass, replace
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -74,7 +74,7 @@ class Framing(NamedTuple):
     """How a picture becomes an input. It needs no pixels, so steps can be formed by size."""
 
     size: tuple[int, int]
-    window: tuple[float, float, float, float] | None = None  # the part that is kept, once mirrored
+    window: Any = None  # the corners of the part that is kept, once mirrored; None keeps all
     mirrored: bool = False
     channels: tuple[int, ...] | None = None
 

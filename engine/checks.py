@@ -10,7 +10,7 @@ from util.images import check_image
 from util.process import cores_per_process, progress
 from util.structures import Sample
 
-AT_ONCE = 200
+AT_ONCE, MAX_BOXES = 200, 2000
 
 
 def _faults(samples: Sequence[Sample]) -> list[str]:
@@ -25,6 +25,8 @@ def _faults(samples: Sequence[Sample]) -> list[str]:
 
 def check_images(samples: list[Sample]) -> None:
     """Opens each image, once for as long as none of them changes."""
+    if crowded := [sample for sample in samples if len(sample.labels) > MAX_BOXES]:
+        raise UserError(f"{crowded[0].path} has more than {MAX_BOXES:,} boxes; cut it into tiles")
     try:
         key = digest([f"{file_stamp(sample.path)}:{sample.size}" for sample in samples])
     except (FileNotFoundError, NotADirectoryError):

@@ -8,20 +8,20 @@ from typing import Annotated, Any
 
 from datasets.folder import (
     benchmark_name,
-    checked_benchmark,
-    default_benchmark,
     is_own,
-    require_data_folder,
 )
 from datasets.open_world import BUILT_IN
 from engine.config import Config
 from engine.presets import make_config
-from util.config import require_positive, to_flat_dict
+from engine.program import Program
+from util.config import require_positive
 from util.errors import UserError
 
 
 @dataclass(frozen=True)
-class Command:
+class Command(Program):
+    defaults, built_in = Config(), BUILT_IN
+
     task: Annotated[
         int | None,
         "from 1; task N starts from task N-1 in the same --output. Default: 1, or the task after "
@@ -54,24 +54,13 @@ class Command:
         if self.teach and not Path(self.teach).exists():
             raise UserError(f"{self.teach} does not exist; correct --teach")
 
-    def checked_flags(self, typed: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of the typed flags that change the config."""
-        flags = {name: typed[name] for name in to_flat_dict(Config()) if name in typed}
-        if "benchmark" in flags:
-            flags["benchmark"] = checked_benchmark(flags["benchmark"], BUILT_IN)
+    def check(self, flags: Mapping[str, Any]) -> None:
         planned = not (self.checkpoint or self.eval or is_own(flags.get("benchmark")))
         if planned and (self.task or 1) > 4:
             raise UserError(f"task is {self.task}, but must be from 1 to 4; --teach adds more")
         make_config(self.with_benchmark(flags), self.task or 1)
         if "pseudo_labels" in flags and flags.get("cue", "none") != "none":
             raise UserError("--pseudo-labels takes the place of --cue; pass one of them")
-        if "data" in flags and not self.download:
-            require_data_folder(Path(flags["data"]))
-        return flags
-
-    def with_benchmark(self, flags: Mapping[str, Any]) -> dict[str, Any]:
-        benchmark = default_benchmark("mowod", flags.get("data"), self.download)
-        return {"benchmark": benchmark} | dict(flags)
 
     def output_folder(self, flags: Mapping[str, Any]) -> Path:
         if self.teach and self.checkpoint and not self.output:

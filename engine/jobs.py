@@ -25,6 +25,8 @@ from util.config import override_sections, to_flat_dict
 from util.errors import UserError
 from util.process import is_first, say
 
+MOST_QUERIES = 900
+
 
 def _starting_point(
     command: Command, flags: dict[str, Any]
@@ -84,7 +86,7 @@ def _queries_for(benchmark: Benchmark) -> int:
     """Half as many again as the objects of all but the most crowded tenth of the images."""
     known = benchmark.classes.introduced(1)
     counts = [len(sample.only(known).labels) for sample in benchmark.train(1)]
-    return math.ceil(1.5 * np.quantile(counts, 0.9))
+    return min(MOST_QUERIES, math.ceil(1.5 * np.quantile(counts, 0.9)))
 
 
 def run_task(command: Command, flags: dict[str, Any], hardware: Hardware) -> None:

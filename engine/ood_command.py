@@ -7,22 +7,21 @@ from typing import Annotated, Any
 
 from datasets.folder import (
     benchmark_name,
-    checked_benchmark,
-    default_benchmark,
-    require_data_folder,
 )
 from datasets.ood import ID_CLASSES
 from datasets.staged import INCREMENTAL, OPEN_VOCABULARY
 from engine.ood_config import OodConfig
 from engine.ood_presets import make_ood_config
-from util.config import to_flat_dict
+from engine.program import Program
 from util.files import read_json
 
 BUILT_IN = (*ID_CLASSES, *INCREMENTAL, *OPEN_VOCABULARY)
 
 
 @dataclass(frozen=True)
-class OodCommand:
+class OodCommand(Program):
+    defaults, built_in = OodConfig(), BUILT_IN
+
     eval: Annotated[bool, "evaluate every run under --output, and print their table"] = False
     checkpoint: Annotated[
         str | None,
@@ -37,19 +36,8 @@ class OodCommand:
     ] = None
     download: Annotated[bool, "fetch the VOC and COCO archives that are missing"] = False
 
-    def checked_flags(self, typed: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of the typed flags that change the config."""
-        flags = {name: typed[name] for name in to_flat_dict(OodConfig()) if name in typed}
-        if "benchmark" in flags:
-            flags["benchmark"] = checked_benchmark(flags["benchmark"], BUILT_IN)
+    def check(self, flags: Mapping[str, Any]) -> None:
         make_ood_config(self.with_benchmark(flags))
-        if "data" in flags and not self.download:
-            require_data_folder(Path(flags["data"]))
-        return flags
-
-    def with_benchmark(self, flags: Mapping[str, Any]) -> dict[str, Any]:
-        benchmark = default_benchmark("voc", flags.get("data"), self.download)
-        return {"benchmark": benchmark} | dict(flags)
 
     def output_folder(self, flags: Mapping[str, Any]) -> Path:
         method = flags.get("method", "" if self.eval and not self.checkpoint else "sr_vae")

@@ -32,7 +32,6 @@ from evaluation.tables import Table, caption, markdown, write_table
 from models.backbone import load_pretrained
 from models.gan import Adversary, GanDetector
 from util.config import override_sections
-from util.distributed import agreed
 from util.errors import UserError
 from util.process import is_first, say
 from util.structures import annotation_digest
@@ -52,9 +51,7 @@ def train_method(
         say(benchmark.dataset.summary())
         settings |= {"benchmark": "your own", "classes": list(classes.names)}  # it may move
     settings["training_annotations"] = annotation_digest(trained + held_out)
-    claim(folder, settings | {"starting_weights": start and start.digest})
-    if agreed((folder / FILE_NAME).exists()):
-        say(f"{folder} is already trained")
+    if claim(folder, settings | {"starting_weights": start and start.digest}):
         return load_ood_checkpoint(tidy(folder))
 
     check_images(trained + held_out)
@@ -78,8 +75,7 @@ def train_method(
     fit_thresholds(model, trained, held_out, classes, config, hardware)
 
     if is_first():
-        provenance = training_record(config.run, config.train.batch_size, trained, hardware)
-        provenance["backbone_weights"] = config.model.backbone_weights
+        provenance = training_record(config, config.train.batch_size, trained, hardware)
         weights = model.state_dict()
         Checkpoint(
             folder / FILE_NAME, config, flags, classes, 1, weights, {}, [], provenance

@@ -1,6 +1,7 @@
 """The pseudo-label stage: maps, a proposal network trained on the known boxes, and its boxes."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -87,11 +88,13 @@ def _proposals(
     recipe += [config.images, config.run.seed, config.run.max_steps, hardware.precision]
     key = digest([*recipe, annotation_digest(pictures), *(file_stamp(s.path) for s in pictures)])
     path = cache_folder() / f"proposals-v{VERSION}" / f"{key}.pt"
-    if agreed(path.exists()):
+    cached = {}
+    with suppress(UserError):  # it is absent, or cut short
+        cached = load(path) if is_first() else {}
+    if agreed(bool(cached)):
         say(f"proposals: cached in {path}")
         if not is_first():
             return []
-        cached = load(path)
         parts = (cached[name].split(cached["counts"]) for name in Proposals._fields)
         return [Proposals(b.numpy(), s.numpy()) for b, s in zip(*parts, strict=True)]
     found = _train_and_propose(network, pictures, config, hardware, folder)

@@ -12,13 +12,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from datasets.folder import list_digest
-from engine.config import RunConfig
+from engine.config import Config
 from engine.devices import Hardware
+from engine.ood_config import OodConfig
 from oddspot import __version__
 from util.distributed import agreed, barrier, gather, world_size
 from util.errors import UserError
 from util.files import digest, read_json, write_json
-from util.process import is_first
+from util.process import is_first, say
 from util.structures import Sample, annotation_digest
 
 FORMAT = 1  # of config.json and metrics.json, and so of the folder
@@ -78,9 +79,10 @@ def versions() -> dict[str, str]:
 
 
 def training_record(
-    run: RunConfig, batch_size: int, samples: list[Sample], hardware: Hardware
+    config: Config | OodConfig, batch_size: int, samples: list[Sample], hardware: Hardware
 ) -> dict[str, Any]:
-    return asdict(run) | {
+    return asdict(config.run) | {
+        "backbone_weights": config.model.backbone_weights,
         "total_batch": min(batch_size, len(samples)),
         "processes": world_size(),
         "precision": hardware.precision,
@@ -106,13 +108,16 @@ def _start_afresh(folder: Path, identity: dict[str, Any]) -> None:
         for name in ("figures", "tensorboard", *detections, "metrics.json"):
             if (folder / name).exists():
                 (folder / name).replace(aside / name)
-    (folder / "exemplars.txt").unlink(missing_ok=True)
+    for name in ("exemplars.txt", "class_vectors.npz"):
+        (folder / name).unlink(missing_ok=True)
     write_json(folder / "config.json", {"format": FORMAT} | identity, indent=1)
 
 
-def claim(folder: Path, identity: dict[str, Any]) -> None:
-    """Record what this folder's run is, or raise if it already holds work on another."""
-    path, results = folder / "config.json", ("checkpoint.pt", "stages", "pseudo_labels.json")
+def claim(folder: Path, identity: dict[str, Any]) -> bool:
+    """Record what this folder's run is, or raise if it already holds work on another. True if its
+    training is done."""
+    path = folder / "config.json"
+    results = "checkpoint.pt", "stages", "stage1", "stage2", "pseudo_labels.json"
     if is_first() and not any((folder / name).exists() for name in results):
         _start_afresh(folder, identity)
     if not agreed(path.exists()):
@@ -126,3 +131,6 @@ def claim(folder: Path, identity: dict[str, Any]) -> None:
                 f"{folder} holds a run with {name.replace('_', '-')} {stored.get(name)}, not "
                 f"{value}; repeat its flags, or choose another --output"
             )
+    if done := agreed((folder / "checkpoint.pt").exists()):
+        say(f"{folder} is already trained")
+    return done

@@ -105,7 +105,9 @@ def train_stages(
         if not agreed(path.exists()):
             say(f"stage {stage}")
             torch.manual_seed(config.run.seed)
-            model = build_host(config, classes, guide and torch.from_numpy(guide.vectors.vectors))
+            model = build_host(
+                config, classes, torch.from_numpy(guide.vectors.vectors) if guide else None
+            )
             if start:
                 take_weights(start, model)
             else:
@@ -122,11 +124,10 @@ def train_stages(
             )
             if is_first():
                 batch_size = config.schedule(stage).batch_size
-                record = training_record(config.run, batch_size, samples, hardware)
-                record["backbone_weights"] = config.model.backbone_weights
+                record = training_record(config, batch_size, samples, hardware)
                 record |= {"encoder": guide.vectors.encoder} if guide else {}
-                state = model.state_dict(), {}, stored, record
-                Checkpoint(path, config, flags, classes, stage, *state).save()
+                weights = model.state_dict()
+                Checkpoint(path, config, flags, classes, stage, weights, {}, stored, record).save()
             barrier()
         yield (start := load_ood_checkpoint(path))
     tidy(folder)

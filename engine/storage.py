@@ -30,9 +30,12 @@ def load(path: Path) -> dict[str, Any]:
             warnings.simplefilter("ignore")
             content = dict(torch.load(path, map_location="cpu", weights_only=True))
     except Exception as error:  # unpickling damaged bytes can raise anything
+        fix = "pass a task's checkpoint.pt or an official O1O .pth"
+        if path.parent.name == "stages":
+            fix = "delete it, and that stage starts again"
         raise UserError(
             f"{path} is not a checkpoint, is damaged, or holds more than tensors and plain values; "
-            "pass a task's checkpoint.pt or an official O1O .pth"
+            + fix
         ) from error
     if content.get("format", FORMAT) != FORMAT:
         raise UserError(f"{path} has format {content['format']}; upgrade oddspot to read it")

@@ -49,9 +49,7 @@ def train_task(
     known, introduced = range(classes.known(task)), classes.introduced(task)
     # From here on, no object of a later task exists.
     samples = [sample.only(known) for sample in benchmark.train(task)]
-    claim(folder, task_identity(config, classes, task, samples, start))
-    if agreed((folder / FILE_NAME).exists()):
-        say(f"{folder} is already trained")
+    if claim(folder, task_identity(config, classes, task, samples, start)):
         return load_checkpoint(tidy(folder))
 
     # Whatever can be wrong with the inputs shows before any training.
@@ -196,8 +194,7 @@ def provenance(
     config: Config, batch_size: int, samples: list[Sample], hardware: Hardware
 ) -> dict[str, Any]:
     file = None if config.pseudo.cue == "none" else config.pseudo.pseudo_labels
-    return training_record(config.run, batch_size, samples, hardware) | {
-        "backbone_weights": config.model.backbone_weights,
+    return training_record(config, batch_size, samples, hardware) | {
         "cue": file or config.pseudo.cue,
         "geometry": "none" if file else geometry_source(config),
     }

@@ -142,9 +142,7 @@ def teach(
     folder: Path,
 ) -> Checkpoint[Config]:
     task, (classes, given) = start.task + 1, read_lesson(lesson, start, benchmark)
-    claim(folder, task_identity(config, classes, task, given, start))
-    if agreed((folder / FILE_NAME).exists()):
-        say(f"{folder} is already trained")
+    if claim(folder, task_identity(config, classes, task, given, start)):
         return load_checkpoint(tidy(folder))
 
     exemplars = _exemplars(start, benchmark) if config.replay.replay else []

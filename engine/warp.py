@@ -59,7 +59,7 @@ class Stores:
         ]
         images = sorted(my_shard(images), key=lambda image: image[1].size)
         at_once = min(32, self.hardware.images_at_once(self.config.images.short_side))
-        most, store = -(-self.model.own.stored_features // world_size()), []
+        most, store = -(-self.model.own.stored_features // world_size()), list[Tensor]()
         for start in range(0, len(images), at_once):
             (batch,) = load_step([Order(images[start : start + at_once], 1)])
             with self.hardware.autocast():

@@ -130,7 +130,8 @@ class DeformableDETR(nn.Module):
         return maps
 
     def decode(self, batch: Batch, noised: tuple[Tensor, Tensor, Tensor] | None = None) -> Decoded:
-        padding, patches = padding_mask(batch) if batch.padded else None, list[Tensor]()
+        padding = padding_mask(batch) if batch.padded else None
+        patches: list[Tensor] = []
         tokens, levels = self.encoder(
             self.features(batch, patches if self.dense else None), padding
         )
@@ -248,7 +249,9 @@ class DeformableDETR(nn.Module):
             F.logsigmoid(outputs["objectness"][..., 0]),
             known.amax(-1),
         )
-        odds = sum(weight * sign for weight, sign in zip(EVIDENCE_WEIGHTS, signs, strict=True))
+        odds = torch.stack([w * sign for w, sign in zip(EVIDENCE_WEIGHTS, signs, strict=True)]).sum(
+            0
+        )
         # The root lets unlikely unknowns outrank unlikely known objects, among the best 100.
         return torch.cat([known, torch.sigmoid(odds + EVIDENCE_BIAS)[..., None] ** (1 / 3)], -1)
 

@@ -68,8 +68,8 @@ def distinct(
     kept = torch.ones_like(scores)
     for _ in range(3):
         kept = ((kept[:, None] @ repeats)[:, 0] == 0).float()
-    scores, best = (scores * kept).topk(count)
-    return rows.gather(1, best), scores
+    best = (scores + kept * (scores > 0)).topk(count).indices
+    return rows.gather(1, best), (scores * kept).gather(1, best)
 
 
 def assign(anchors: Tensor, targets: Targets) -> Tensor:

@@ -34,7 +34,7 @@ class GanDetector(FasterRCNN):
         height, width = like.images.shape[1:3]
         pixels = F.interpolate(127.5 * (fakes.float() + 1), (height, width), mode="bilinear")
         sizes = like.sizes.amax(0).expand(len(fakes), 2)
-        batch = like._replace(images=pixels.permute(0, 2, 3, 1), sizes=sizes, padded=False)
+        batch = like._replace(images=pixels.permute(0, 2, 3, 1), sizes=sizes, own_sizes=None)
         maps = self.feature_maps(self.stages(batch))
         with torch.no_grad():
             rois = numbered(

@@ -219,7 +219,7 @@ class PlainDetector(FasterRCNN):
                 score = self.safe(self.safe_features(found.taps, found.rois))
             case "distance":
                 distances = self.distance(self.backbone_features(found))
-                score = -distances.gather(1, found.logits.argmax(1, keepdim=True))[:, 0]
+                score = -distances.gather(1, found.labels[:, None])[:, 0]
             case _:
                 score = energy_score(found.logits)
         return score

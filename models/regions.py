@@ -18,7 +18,7 @@ def iou(first: Tensor, second: Tensor) -> Tensor:
     (l1, t1, r1, b1), (l2, t2, r2, b2) = (x.movedim(-1, 0).contiguous() for x in (first, second))
     shared = (r1.minimum(r2) - l1.maximum(l2)).relu() * (b1.minimum(b2) - t1.maximum(t2)).relu()
     areas = (r1 - l1).relu() * (b1 - t1).relu() + (r2 - l2).relu() * (b2 - t2).relu()
-    return shared / (areas - shared).clamp(min=1e-6)
+    return torch.div(shared, (areas - shared).clamp(min=1e-6))
 
 
 def encode(regions: Tensor, boxes: Tensor, scale: Sequence[float] = DELTA_SCALE) -> Tensor:

@@ -1,7 +1,5 @@
 """What makes a step fast on a GPU, as far as a CPU can show it."""
 
-from collections import Counter
-
 import numpy as np
 import pytest
 import torch
@@ -14,6 +12,7 @@ from datasets.transforms import ImageConfig
 from engine.config import Machine
 from engine.devices import Hardware
 from engine.optimisation import Optimisation
+from models import layers
 from models.criterion import relative_targets
 from models.denoising import noised_queries
 from tests.test_models import examples, tiny
@@ -54,7 +53,7 @@ def test_only_the_matcher_waits_for_the_device(flags, waits, monkeypatch):
     assert copies.to_host == waits
 
 
-def test_the_work_of_a_step_does_not_grow_with_its_boxes():
+def test_the_work_of_a_step_does_not_grow_with_its_boxes(monkeypatch):
     model, config = tiny(**PAPER)
     optimisation = Optimisation(model, config.train, Hardware(Machine("cpu", "fp32")))
     assert optimisation.optimizer.defaults["fused"] and padded_batch().images.dtype == torch.uint8
@@ -62,10 +61,11 @@ def test_the_work_of_a_step_does_not_grow_with_its_boxes():
     def calls(count):
         with torch.profiler.profile() as profile:
             optimisation.step([padded_batch(count)], Step())
-        return Counter(event.name for event in profile.events() if event.cpu_parent is None)
+        return sum(event.cpu_parent is None for event in profile.events())
 
+    monkeypatch.setattr(layers, "LARGE_PRODUCT", 2**60)  # a CPU's own choice of kernel, by size
     calls(3)
-    assert calls(3).total() == pytest.approx(calls(40).total(), abs=20)
+    assert calls(3) == calls(40)
 
 
 @pytest.mark.parametrize("flags", [PAPER, LAPTOP])

@@ -80,7 +80,7 @@ def runs(tmp_path_factory, private_cache):
 
 @pytest.mark.parametrize("benchmark", ["voc-15+5", "coco-open-vocabulary"])
 def test_the_papers_detector_is_r50_c4(benchmark):
-    model, config = host(benchmark, region_samples=2, per_level=20)
+    model, config = host(benchmark, region_samples=4, per_level=20)
     run = model.training_pass(batch_of(1))
     assert run.maps[0].shape[1:] == (1024, 4, 6) and run.pooled.shape[1:] == (1024, 14, 14)
     torch.testing.assert_close(run.features, model.backbone.body.layer4(run.pooled).mean((2, 3)))
@@ -128,7 +128,9 @@ def test_logit_distillation_by_hand():
     student, teacher = 5 * torch.randn(2, 7, 4)
     p, q = (student / 6).softmax(1), (teacher / 6).softmax(1)
     terms = [max(0, q[r, c] * (q[r, c] / p[r, c]).log()) for r in range(7) for c in range(4)]
-    assert logit_distillation(student, teacher) == pytest.approx(36 * sum(terms) / 7, rel=1e-4)
+    assert logit_distillation(student, teacher).item() == pytest.approx(
+        36 * float(sum(terms)) / 7, rel=1e-4
+    )
 
 
 def test_stage_2_weighs_its_losses_and_later_classes_are_masked():
@@ -216,7 +218,7 @@ def test_region_and_tag_losses_by_hand():
         for row, tag in zip(logits, tags, strict=True)
     ]
     found = tag_loss(logits, torch.tensor(tags), torch.tensor([0, 0, 1]), 2)
-    assert found == pytest.approx(((each[0] + each[1]) / 2 + each[2]) / 2, rel=1e-5)
+    assert found.item() == pytest.approx(float((each[0] + each[1]) / 2 + each[2]) / 2, rel=1e-5)
 
 
 def test_only_base_logits_learn_from_boxes_and_logits_follow_their_vectors():
@@ -399,6 +401,8 @@ def small_clip(tmp_path):
 def test_every_stage_with_clip_and_captions_and_then_any_names(
     downloads, small_clip, tmp_path, capsys
 ):
+    for file in downloads.glob("coco/annotations/*"):  # a dog is novel, and a horse is base
+        file.write_text(file.read_text().replace('"dog"', '"horse"'))
     captions = {"annotations": [{"image_id": n, "caption": "A cat."} for n in range(100, 108)]}
     (downloads / "coco/annotations/captions_train2017.json").write_text(json.dumps(captions))
     flags = [

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import timm
 import torch
+from scipy.spatial.distance import cdist
+from torchvision.ops import batched_nms
 
 from datasets.loader import TrainingSteps, collate, load_step
 from datasets.scenes import CLASSES, read_scenes
@@ -13,7 +15,9 @@ from engine.feature_cache import FeatureCache
 from engine.muon import Muon, orthogonalised
 from engine.presets import LAPTOP_IMAGES, make_config
 from models.criterion import relative_targets
+from models.dense import distinct
 from models.dinov2 import PatchFeatures
+from models.novelty import ClassDistance, looks, surroundings
 from models.segments import object_segments
 from tests.conftest import QUICK, ood, open_world, read, same_weights
 from tests.test_export import compare
@@ -31,7 +35,7 @@ def test_patch_features_equal_timms_alone_and_beside_a_larger_image():
         block.ls1.gamma.fill_(1)  # or attention would add next to nothing
     plain.load_state_dict(ours.vit.state_dict())
     pixels = torch.randn(2, 3, 280, 294)
-    maps = ours(pixels, torch.tensor([[294, 280], [42, 28]]))
+    maps = ours(pixels, [[294, 280], [42, 28]])
     for own, image in ((maps[:1], pixels[:1]), (maps[1:, :, :2, :3], pixels[1:, :, :28, :42])):
         layers = plain.forward_intermediates(image, [5, 11], norm=True, intermediates_only=True)
         torch.testing.assert_close(own, torch.cat(layers, 1), atol=1e-4, rtol=0)
@@ -67,23 +71,55 @@ def test_views_repeat_across_seeds_and_the_first_is_the_test_image():
     assert for_inference(read_image(sample.path), sample, LAPTOP_IMAGES).pixels.tobytes() in first
 
 
-def test_a_dense_head_learns_to_put_its_first_queries_on_the_objects():
+def test_both_dense_heads_learn_to_put_their_first_queries_on_the_objects():
     torch.manual_seed(0)
-    config = make_config({"benchmark": "scenes", "dense_queries": True, "queries": 200}, 1)
-    model = build_model(config, CLASSES, 1)
-    boxes = np.array([[4, 4, 30, 24], [40, 20, 60, 46]])
-    pixels = np.random.default_rng(0).integers(0, 255, (96, 80, 3), np.uint8)
+    model = build_model(make_config({"benchmark": "scenes", "preset": "laptop"}, 1), CLASSES, 1)
+    patches = torch.randn(2, 768, 10, 10)
+    model.backbone.body.forward = lambda pixels, sizes: patches[: len(pixels)]
+    boxes, pixels = (
+        np.array([[4, 4, 90, 74], [90, 80, 120, 106]]),
+        np.zeros((140, 140, 3), np.uint8),
+    )
     empty = Example(pixels, boxes[:0], np.zeros(0, int))
-    batch = collate([Example(pixels[:48, :64], boxes, np.array([2, CLASSES.unknown])), empty])
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    for _ in range(60):
-        cells = model.decode(batch)[2]
-        sum(model.dense.losses(cells, relative_targets(batch), 2, config.loss).values()).backward()
+    batch = collate([Example(pixels[:112, :126], boxes, np.array([2, CLASSES.unknown])), empty])
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 2e-3)
+    for _ in range(80):
+        sum(model(batch).values()).backward()
         optimizer.step(), optimizer.zero_grad()
-    anchors = model.dense.queries(cells, 200)[1][0, :2]
-    ordered = anchors[anchors[:, 0].argsort()]
-    torch.testing.assert_close(ordered, relative_targets(batch).boxes[0], atol=0.05, rtol=0)
     assert all(loss.isfinite() for loss in model(collate([empty])).values())
+    anchors = model.eval().decode(batch).dense[1].anchors[0, [0, 160]]
+    torch.testing.assert_close(anchors, relative_targets(batch).boxes[0], atol=0.06, rtol=0)
+
+
+def test_distinct_is_nms_within_each_group():
+    torch.manual_seed(0)
+    corners, scores, groups = (
+        torch.rand(80, 2, 2).sort(1).values.flatten(1),
+        torch.rand(80),
+        torch.randint(2, (80,)),
+    )
+    rows, kept = distinct(corners[None], scores[None], 0.4, 80, groups[None])
+    expected = batched_nms(corners, scores, groups, 0.4)
+    assert rows[kept > 0].tolist() == expected.tolist() and len(expected) < 70
+
+
+def test_looks_and_distances_by_hand():
+    torch.manual_seed(0)
+    features, unit = torch.randn(30, 40, 6), lambda x: (x / x.norm())[None]
+    box = torch.tensor([[8.5, 9.5, 18.5, 19.5]])
+    torch.testing.assert_close(looks(features, box), unit(features[11:18, 10:17].sum((0, 1))))
+    ring = features[8:22, 7:21].sum((0, 1)) - features[10:20, 9:19].sum((0, 1))
+    torch.testing.assert_close(surroundings(features, box + 0.5), unit(ring))
+
+    points, labels = 50 * torch.randn(600, 6) @ torch.randn(6, 6), torch.arange(600) % 2
+    (distance := ClassDistance(3, 6)).fit(points + 90 * labels[:, None], labels)
+    offsets = points - torch.stack([points[labels == n].mean(0) for n in (0, 1)])[labels]
+    covariance = offsets.T @ offsets / 600
+    covariance += 0.11 * covariance.trace() / 6 * torch.eye(6)
+    expected = np.log(cdist(points[:9], distance.means[:2], "mahalanobis", VI=covariance.inverse()))
+    found = distance(points[:9])
+    assert (found + distance.usual)[:, :2].numpy() == pytest.approx(expected, abs=1e-3)
+    assert distance(points)[labels == 0, 0].mean().abs() < 0.1 and (found[:, 2] == 3).all()
 
 
 def test_the_best_segment_is_the_patch_that_stands_out():

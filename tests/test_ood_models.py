@@ -474,8 +474,8 @@ def test_safe_learns_to_score_clean_features_higher():
 def test_distance_reads_the_backbones_last_map_in_the_box():
     model = model_of("plain").eval()
     with torch.no_grad():
-        found = model.detect(batch_of(0))._replace(rois=torch.tensor([[0.0, 16, 8, 48, 40]]))
-    mean = found.stages[-1][:, :, 1:5, 2:6].mean((2, 3))
+        found = model.detect(batch_of(0))._replace(rois=torch.tensor([[0.0, 4, 4, 84, 84]]))
+    mean = found.stages[-1][:, :, 2:9, 2:9].mean((2, 3))
     torch.testing.assert_close(model.backbone_features(found), mean / mean.norm())
 
 

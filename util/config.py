@@ -8,7 +8,7 @@ import argparse
 import dataclasses
 import types
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NoReturn, TypeVar, get_args, get_origin, get_type_hints
 
 from util.errors import UserError
 
@@ -53,8 +53,9 @@ def require_fraction(section: Any, names: str) -> None:
 
 def _annotated_fields(cls: type) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
     for name, hint in get_type_hints(cls, include_extras=True).items():
-        kind, *notes = get_args(hint)
-        yield name, kind, tuple(notes)
+        if get_origin(hint) is Annotated:
+            kind, *notes = get_args(hint)
+            yield name, kind, tuple(notes)
 
 
 def _sections(cls: type) -> Iterator[tuple[str, type, str, str]]:

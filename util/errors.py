@@ -1,6 +1,5 @@
 """Mistakes that the user can mend, and how a command reports them."""
 
-import gc
 import io
 import sys
 from collections.abc import Iterable, Iterator
@@ -22,7 +21,6 @@ def one_line_errors() -> Iterator[None]:
     """Decorate a command so that bad input ends it with one line and status 1."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a class name's letters
         sys.stdout.reconfigure(errors="backslashreplace")
-    gc.set_threshold(200_000)  # annotations are millions of small objects, without cycles
     try:
         yield
     except (UserError, OSError) as error:

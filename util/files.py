@@ -11,6 +11,8 @@ from uuid import uuid4
 
 from util.errors import UserError, first_line
 
+MAX_JSON_BYTES = 4 * 10**9  # nine times COCO's training file; parsing takes several times more
+
 
 def cache_folder() -> Path:
     """Where everything that can be made again goes. Datasets may be read-only."""
@@ -51,6 +53,8 @@ def write_json(path: Path, value: Any, indent: int | None = None) -> None:
 
 def read_json(path: Path) -> Any:
     try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise UserError(f"{path} is larger than {MAX_JSON_BYTES // 10**9} GB; split it")
         return json.loads(path.read_bytes())
     except FileNotFoundError:
         raise UserError(f"{path} does not exist; check the path") from None

@@ -1,6 +1,7 @@
 """This process: its cores, its allocator and its console. Needs no torch."""
 
 import ctypes
+import gc
 import os
 import platform
 import sys
@@ -23,8 +24,10 @@ def cores_per_process() -> int:
     return max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from returning large tensors to the system, only to fault them in again."""
+def tune_allocators() -> None:
+    """Stop glibc from returning large tensors to the system, only to fault them in again; and
+    Python from searching annotations, which are millions of small objects, for cycles."""
+    gc.set_threshold(100_000)
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         mallopt = ctypes.CDLL(None).mallopt

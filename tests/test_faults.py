@@ -1,0 +1,179 @@
+"""Interruptions, damaged files and limits."""
+
+import hashlib
+import io
+import json
+import os
+import signal
+import subprocess
+import tarfile
+import threading
+import time
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import main_open_world
+from datasets import coco, download
+from datasets.scenes import CLASSES, read_scenes
+from engine.checks import check_images
+from evaluation.open_world import evaluate
+from evaluation.results import read_detections, write_detections
+from evaluation.staged import incremental_metrics
+from tests.conftest import QUICK, ROOT, TWO_PROCESSES, error_of, open_world, same_weights
+from util.errors import UserError
+from util.files import read_json
+from util.structures import Detections, Sample
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """Serves one archive on this machine, with ranges, and breaks off after `most` bytes."""
+    state = {"sent": 0}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            rest = state["content"][int(self.headers["Range"][6:-1]) :]
+            self.send_response(206)
+            self.send_header("Content-Length", str(len(rest)))
+            self.end_headers()
+            state["sent"] += self.wfile.write(rest[: state["most"]])
+
+    def offer(name, content, most=None):
+        url, md5 = f"http://127.0.0.1:{httpd.server_port}/{name}", hashlib.md5(content).hexdigest()
+        monkeypatch.setattr(download, "ARCHIVES", [download.Archive(url, md5, "coco/a")])
+        state.update(content=content, most=most)
+        return state
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=(0.01,)).start()
+        yield offer
+        httpd.shutdown()
+
+
+def zipped(**files):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def test_a_broken_download_goes_on_where_it_stopped(serve, tmp_path):
+    state = serve("a.zip", content := zipped(a="x" * 2000), most=1000)
+    for _ in range(2):
+        with pytest.raises(UserError, match="the connection broke"):
+            download.download(tmp_path, "coco/a")
+    download.download(tmp_path, "coco/a")
+    assert (tmp_path / "coco/a").read_text() == "x" * 2000 and state["sent"] < len(content) + 9
+
+
+def test_an_archive_cannot_write_outside_its_folder(serve, tmp_path):
+    serve("a.zip", zipped(**{"a": "", "../../out": "", str(tmp_path / "out"): ""}))
+    download.download(tmp_path / "zip", "coco/a")
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("../out"), io.BytesIO())
+    serve("a.tar", buffer.getvalue())
+    with pytest.raises(UserError, match="outside the destination"):
+        download.download(tmp_path / "tar", "coco/a")
+    assert not (tmp_path / "out").exists()
+
+
+def test_parsed_annotations_are_cached_until_the_file_changes(downloads, tmp_path, monkeypatch):
+    monkeypatch.setattr(coco, "CACHED_FROM", 0)
+    monkeypatch.setenv("ODDSPOT_CACHE", str(tmp_path / "cache"))
+    file = downloads / "coco/annotations/instances_val2017.json"
+
+    def boxes():
+        return [sample.boxes.tolist() for sample in coco.read_coco(file, tmp_path, len)]
+
+    first = boxes()
+    with monkeypatch.context() as patch:
+        patch.setattr(coco, "read_json", None)
+        assert boxes() == first
+    (cached,) = tmp_path.rglob("*.npz")
+    os.truncate(cached, 300)
+    assert boxes() == first
+    file.write_text(file.read_text().replace("3.2", "4.25"))
+    assert boxes()[0][0][1] == 4.25
+
+
+def test_cut_caches_are_made_again(tmp_path, monkeypatch):
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache/kernels").symlink_to(Path(os.environ["ODDSPOT_CACHE"], "kernels"))
+    monkeypatch.setenv("ODDSPOT_CACHE", str(tmp_path / "cache"))
+    open_world("--benchmark=scenes", *QUICK, "--output", tmp_path / "first")
+    cut = [*tmp_path.glob("cache/proposals-*/*"), *tmp_path.glob("cache/scenes-*/test.json")]
+    for path in cut:
+        os.truncate(path, 100)
+    open_world("--benchmark=scenes", *QUICK, "--output", tmp_path / "second")
+    assert len(cut) == 2 and same_weights(tmp_path / "first/task1", tmp_path / "second/task1")
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs Linux's /proc")
+def test_the_death_of_one_process_ends_the_other_and_a_cut_stage_is_named(tmp_path, capsys):
+    flags = [
+        "--benchmark=scenes",
+        "--cue=none",
+        "--max-images=12",
+        "--steps=9999",
+        "--save-every=0",
+    ]
+    flags += [f"--output={tmp_path}"]
+    saved = tmp_path / "task1/stages/train.pt"
+    with subprocess.Popen([*TWO_PROCESSES, "main_open_world.py", *flags], cwd=ROOT) as launcher:
+        try:
+            while not saved.exists() and launcher.poll() is None:
+                time.sleep(0.1)
+            children = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text()
+            os.kill(int(children.split()[-1]), signal.SIGKILL)
+            assert launcher.wait(60) != 0
+        finally:
+            launcher.terminate()
+    os.truncate(saved, 1000)
+    assert "delete it, and that stage starts again" in error_of(
+        capsys, main_open_world.main, *flags
+    )
+
+
+def test_input_past_a_limit_is_refused_at_once(tmp_path):
+    (tmp_path / "huge.json").touch()
+    os.truncate(tmp_path / "huge.json", 5 * 10**9)
+    with pytest.raises(UserError, match="huge.json is larger than 4 GB"):
+        read_json(tmp_path / "huge.json")
+    sample = read_scenes("test", 1)[0].with_objects(np.ones((2001, 4)), np.zeros(2001, int))
+    with pytest.raises(UserError, match="more than 2,000 boxes"):
+        check_images([sample])
+
+
+def scene(rng, number):
+    boxes, labels = (
+        np.sort(rng.uniform(0, 96, (5, 2, 2)), 1).reshape(-1, 4),
+        rng.integers(8, size=5),
+    )
+    sample = Sample(f"é{number}", Path(), (96, 96)).with_objects(boxes, labels)
+    scores = (np.arange(5) * 8 + number) / 50  # distinct, since ties follow the list's order
+    return sample, Detections(
+        boxes + rng.normal(0, 2, (5, 4)), scores, np.where(labels < 6, labels, 16), CLASSES
+    )
+
+
+@given(seed=st.integers(0, 10**6))
+def test_metrics_ignore_the_images_order_and_boxes_survive_the_results_file(tmp_path_factory, seed):
+    rng, path = np.random.default_rng(seed), tmp_path_factory.getbasetemp() / "results.json"
+    pairs = [scene(rng, number) for number in range(8)]
+    (samples, found), shuffled = zip(*pairs, strict=True), [pairs[n] for n in rng.permutation(8)]
+    for measure in (
+        lambda *both: evaluate(*both, CLASSES, 1),
+        lambda *both: incremental_metrics(*both, CLASSES),
+    ):
+        assert json.dumps(measure(samples, found)) == json.dumps(
+            measure(*zip(*shuffled, strict=True))
+        )
+    write_detections(path, ((sample.id, "", own) for sample, own in shuffled))
+    for own, again in zip(found, read_detections(path, samples, CLASSES)[0], strict=True):
+        assert again.names == own.names and again.boxes == pytest.approx(own.boxes, abs=2e-4)
