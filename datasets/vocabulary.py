@@ -13,10 +13,9 @@ import numpy as np
 from datasets.staged import COCO_NAMES
 from util.errors import UserError, describe
 from util.files import atomic_write, read_json
-from util.structures import Array, ClassSplit, ImageIndex, Sample, name_key
+from util.structures import CLIP, Array, ClassSplit, ImageIndex, Sample, name_key
 
 FORMAT = 1  # of class_vectors.npz
-AUTHORS_ENCODER = "openai/clip-vit-base-patch32"
 LEAST_PSEUDO_SCORE = 0.95
 SYNONYMS = {  # ours; the authors take LVIS's
     "airplane": "aeroplane, plane",
@@ -51,7 +50,9 @@ def read_class_vectors(path: Path, names: Sequence[str]) -> ClassVectors:
     try:
         content = np.load(path)
         if isinstance(content, np.ndarray):
-            content = {"names": COCO_NAMES, "vectors": content, "encoder": AUTHORS_ENCODER}
+            if content.shape != (80, 512):
+                raise ValueError(f"its shape is {content.shape}")
+            content = {"names": COCO_NAMES, "vectors": content, "encoder": CLIP}
         vectors = np.asarray(content["vectors"], np.float32)
         if vectors.ndim != 2 or not np.isfinite(vectors).all():
             raise ValueError("its vectors are not rows of numbers")
@@ -60,7 +61,7 @@ def read_class_vectors(path: Path, names: Sequence[str]) -> ClassVectors:
     except (ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile) as error:
         raise UserError(
             f"{path} is not a file of class vectors ({describe(error)}); it must be an .npz with "
-            "names, vectors and encoder, or an .npy with COCO's 80 rows"
+            "names, vectors and encoder, or an .npy with CLIP's 80 x 512 for COCO"
         ) from error
     if missing := [name for name in names if name_key(name) not in rows]:
         raise UserError(f"{path} has no vector for {missing[0]!r}; add it, or pass another file")

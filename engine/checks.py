@@ -1,9 +1,9 @@
-"""Finding a missing or damaged image before the first step, not hours into training."""
+"""Finding a damaged image or too small a batch before the first step, not hours into training."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from util.distributed import gather, my_shard
+from util.distributed import gather, my_shard, world_size
 from util.errors import UserError
 from util.files import cache_folder, digest, file_stamp, write_text
 from util.images import check_image
@@ -11,6 +11,16 @@ from util.process import cores_per_process, progress
 from util.structures import Sample
 
 AT_ONCE, MAX_BOXES = 200, 2000
+
+
+def require_batches(sizes: Mapping[str, int]) -> None:
+    """By the flag that sets each."""
+    for flag, size in sizes.items():
+        if size < world_size():
+            raise UserError(
+                f"--{flag} is {size}, too few images for {world_size()} processes; raise it, or "
+                "start fewer"
+            )
 
 
 def _faults(samples: Sequence[Sample]) -> list[str]:

@@ -9,7 +9,6 @@ import torch
 
 from datasets.staged import StagedBenchmark
 from datasets.vocabulary import (
-    AUTHORS_ENCODER,
     ClassVectors,
     Guidance,
     read_authors_guidance,
@@ -28,7 +27,7 @@ from util.distributed import agreed, barrier, join_shards, my_shard
 from util.errors import UserError
 from util.files import digest
 from util.process import is_first, progress
-from util.structures import Array, Sample
+from util.structures import CLIP, Array, Sample
 
 REGIONS, CANDIDATES = 5, 32  # of the best proposals: to distil, and to choose pseudo-boxes from
 CAPTIONS = "coco/annotations/captions_train2017.json"
@@ -47,14 +46,15 @@ class Guide:
         # From here on, no novel box exists.
         self.images = [sample.only(benchmark.classes.introduced(1)) for sample in benchmark.pool()]
         self.tags = self._tags() if self.own.pis and not self.own.regions else {}
-        if self.own.regions and not (Path(self.own.regions) / "class_specific").is_dir():
-            raise UserError(f"{self.own.regions} holds no class_specific/; correct --regions")
+        for part in ("class_specific", "classagnostic_distilfeats") if self.own.regions else ():
+            if not any(Path(str(self.own.regions), part).glob("*.pkl")):
+                raise UserError(f"{self.own.regions} holds no {part}/*.pkl; correct --regions")
         names, encoder = benchmark.classes.names, self.own.encoder
         if self.own.class_vectors:
             self.vectors = read_class_vectors(Path(self.own.class_vectors), names)
         else:
             self.vectors = agreed(ClassVectors([*names], self.encoder.classes(names), encoder))
-        of_regions = AUTHORS_ENCODER if self.own.regions else encoder
+        of_regions = CLIP if self.own.regions else encoder
         self.embeds = self.vectors.encoder == of_regions
         if self.own.rkd and not self.embeds:
             raise UserError(
@@ -142,6 +142,8 @@ class Guide:
                 tagged.append(
                     own.joined(own.with_objects(pseudo_boxes[low:high], FIRST_TAG + tags[low:high]))
                 )
+        if self.own.rkd and not len(regions):
+            raise UserError("no training image has a region; check --regions, or pass --no-rkd")
         if self.own.pis and not tagged:
             raise UserError("no training image has a pseudo-box; check --regions, or pass --no-pis")
         return boxed, tagged

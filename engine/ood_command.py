@@ -13,6 +13,7 @@ from datasets.staged import INCREMENTAL, OPEN_VOCABULARY
 from engine.ood_config import OodConfig
 from engine.ood_presets import make_ood_config
 from engine.program import Program
+from util.errors import UserError
 from util.files import read_json
 
 BUILT_IN = (*ID_CLASSES, *INCREMENTAL, *OPEN_VOCABULARY)
@@ -35,6 +36,11 @@ class OodCommand(Program):
         "DIR",
     ] = None
     download: Annotated[bool, "fetch the VOC and COCO archives that are missing"] = False
+
+    def checked_flags(self, typed: Mapping[str, Any]) -> dict[str, Any]:
+        if typed.get("compile"):
+            raise UserError("only the open-world detector can be compiled; drop --compile")
+        return super().checked_flags(typed)
 
     def check(self, flags: Mapping[str, Any]) -> None:
         make_ood_config(self.with_benchmark(flags))

@@ -20,7 +20,7 @@ EVALUATION_FLAGS = {"data", "ood_sets", "leave_out"}  # the weights do not depen
 _OOD = Schedule(
     17.4, 16, 0.02, None, (12000, 16000), warmup=100, optimizer="sgd", clip=0, steps=18000
 )
-_IOD = replace(_OOD, batch_size=8, lr=0.005)
+_IOD = replace(_OOD, batch_size=8, lr=0.005, warmup=0)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class OodConfig:
     vocabulary: Annotated[VocabularyConfig, "OCA"] = VocabularyConfig()
     train_second: Annotated[Schedule, "stage 2 of iOD and OCA", "second_"] = _IOD
     train_third: Annotated[Schedule, "their stage 3", "third_"] = replace(
-        _IOD, lr=1e-4, lr_drops=(), warmup=0, steps=5000
+        _IOD, lr=1e-4, lr_drops=(), steps=5000
     )
 
     def schedule(self, stage: int) -> Schedule:

@@ -15,7 +15,6 @@ from engine.ood_detection import detect_all
 from engine.train import derived_seed
 from evaluation.ood import Detected, Kept
 from evaluation.separation import acceptance_cut
-from models.layers import in_float32
 from models.ood_scores import PlainDetector
 from models.two_stage import Found, TwoStage
 from util.batch import Batch
@@ -92,8 +91,7 @@ def fit_scores(
         return model.gram.deviations(found.layers, found.logits.argmax(1))
 
     def attack(batch: Batch, found: Found) -> Tensor:
-        with in_float32(found.rois):  # in 16 bits, the pixels' gradient would vanish
-            attacked = model.attacked_taps(batch)
+        attacked = model.attacked_taps(batch)
         both = [model.safe_features(taps, found.rois) for taps in (found.taps, attacked)]
         return torch.stack(both, 1).bfloat16()
 

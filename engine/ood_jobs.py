@@ -27,8 +27,8 @@ from engine.staged import train_stages
 from engine.staged_report import evaluate_stage
 from engine.train import fit
 from evaluation.ood_tables import additions_table, ood_caption, ood_notes, protocol_table
-from evaluation.staged import published_table, stage_table
-from evaluation.tables import Table, caption, markdown, write_table
+from evaluation.staged import published_table, stage_caption, stage_table
+from evaluation.tables import Table, markdown, write_table
 from models.backbone import load_pretrained
 from models.gan import Adversary, GanDetector
 from util.config import override_sections
@@ -87,8 +87,8 @@ def run_method(command: OodCommand, flags: dict[str, Any], hardware: Hardware) -
     start = load_ood_checkpoint(Path(command.checkpoint)) if command.checkpoint else None
     if start:
         inherited = asdict(start.config.model) | {"preset": start.config.run.preset}
-        if host_of(start.config.data.benchmark) != "ood":  # its later stages follow
-            start.require(flags.get("benchmark"), None)
+        if {host_of(start.config.data.benchmark), host_of(flags.get("benchmark"))} != {"ood"}:
+            start.require(flags.get("benchmark"), None)  # it is an earlier stage of the same run
             inherited = start.flags | inherited
         flags = {"benchmark": start.config.data.benchmark} | inherited | flags
     flags = command.with_benchmark(flags)
@@ -116,7 +116,7 @@ def _run_stages(
                 checkpoint, config, benchmark, hardware, checkpoint.path.parent
             )
             rows[f"stage {checkpoint.task}"] = [record]
-    say(f"\n{caption(record)}\n\n{markdown(stage_table(rows))}")
+    say(f"\n{stage_caption(record)}\n\n{markdown(stage_table(rows))}")
     return results
 
 
@@ -186,8 +186,11 @@ def _write_tables(
     host: str, rows: dict[str, list[dict[str, Any]]], root: Path, output: Path
 ) -> None:
     records = [record for runs in rows.values() for record in runs]
-    captions = {(r["benchmark"], (ood_caption if host == "ood" else caption)(r)) for r in records}
-    if len(captions) > (1 if host == "ood" else len(dict(captions))):
+    captions = {
+        (r["benchmark"], (ood_caption if host == "ood" else stage_caption)(r)) for r in records
+    }
+    lists = {(record["benchmark"], record["list_digest"]) for record in records}
+    if len(captions) > 1 if host == "ood" else len(lists) > len(dict(lists)):
         raise UserError(
             f"the runs in {root} were scored on different images; pass one run's folder as "
             "--output, or the same --ood-sets and --max-images for all"
@@ -204,8 +207,6 @@ def _write_tables(
         tables, notes = {name: stage_table(rows)}, []
         if published := published_table(rows):
             tables[f"{name}-published"] = published
-        if not all(record["published"] for record in records):
-            notes.append("Runs on other images, regions or vectors do not compare with the paper.")
     say(note := "\n" + "\n".join(text for _, text in sorted(captions)))
     for name, table in tables.items():
         say(f"\n{markdown(table)}")

@@ -90,7 +90,7 @@ def paper_host(benchmark: str) -> OodConfig:
             images=ImageConfig(train_sides=(), crop=False),
         )
     config = OodConfig(model=replace(model, nms_iou=0.4 if benchmark == "voc-10+10" else 0.3))
-    config = replace(config, train=config.train_second)
+    config = replace(config, train=replace(config.train_second, warmup=100))
     if benchmark not in ("voc-15+5", "voc-19+1"):
         return config
     return replace(

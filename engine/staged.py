@@ -2,6 +2,7 @@
 one in the run's folder, and the others in `stage<N>/` inside it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from datasets.folder import fixed_sample
 from datasets.staged import StagedBenchmark, host_of
 from engine.build import build_host, take_weights
 from engine.checkpoint import FILE_NAME, Checkpoint, load_ood_checkpoint
-from engine.checks import check_images
+from engine.checks import check_images, require_batches
 from engine.devices import Hardware
 from engine.guidance import Guide
 from engine.ood_config import OodConfig, training_settings
@@ -28,6 +29,7 @@ from util.process import is_first, say
 from util.structures import Sample, annotation_digest
 
 THRESHOLD_IMAGES = 200
+FLAGS = {1: "batch-size", 2: "second-batch-size", 3: "third-batch-size"}
 
 
 def planned_stages(config: OodConfig, start: Checkpoint[OodConfig] | None) -> list[int]:
@@ -96,7 +98,15 @@ def train_stages(
     images = guide.images if guide else benchmark.pool()
     identity = training_settings(config) | {"training_annotations": annotation_digest(images)}
     identity |= (guide.identity if guide else {}) | {"starting_weights": start and start.digest}
-    claim(folder, identity)
+    if claim(folder, identity):
+        paths = {stage: path for stage, path in paths.items() if agreed(path.exists())}
+    batches = {FLAGS[stage]: config.schedule(stage).batch_size for stage in stages}
+    require_batches(batches | ({"caption-batch": config.vocabulary.caption_batch} if guide else {}))
+    if guide and start and start.provenance["encoder"] != guide.vectors.encoder:
+        raise UserError(
+            f"{start.path} learnt vectors of {start.provenance['encoder']}, not of "
+            f"{guide.vectors.encoder}; pass the same --encoder or --class-vectors"
+        )
     check_images(images)
     if guide and is_first() and not (folder / "class_vectors.npz").exists():
         guide.vectors.save(folder / "class_vectors.npz")
@@ -114,7 +124,11 @@ def train_stages(
                 load_pretrained(model.backbone, config.model.backbone_weights, "--backbone-weights")
             hardware.place(model)
             model.enter(stage)
-            stored = (start and start.exemplars) or []
+            moved = {sample.id: sample.path for sample in images}
+            stored = [
+                replace(s, path=moved.get(s.id, s.path)) for s in (start and start.exemplars) or []
+            ]
+            check_images(stored)
             if isinstance(model, IOD):
                 samples, stored = _iod_stage(model, config, benchmark, stored, hardware, folder)
             elif guide:

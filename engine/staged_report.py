@@ -5,7 +5,6 @@ from typing import Any
 
 from datasets.folder import listing
 from datasets.staged import StagedBenchmark, host_of
-from datasets.vocabulary import AUTHORS_ENCODER
 from engine.build import restore_ood_model
 from engine.checkpoint import Checkpoint
 from engine.checks import check_images
@@ -20,6 +19,7 @@ from evaluation.staged import incremental_metrics, vocabulary_metrics
 from util.distributed import agreed
 from util.files import digest, write_json
 from util.process import is_first
+from util.structures import CLIP
 
 DRAWN_IMAGES = 8
 
@@ -49,10 +49,9 @@ def evaluate_stage(
         record = {"format": FORMAT, "method": config.model.method, "host": host}
         record |= {"benchmark": benchmark.name, "stage": checkpoint.task}
         record |= {"subset": benchmark.is_partial} | listing("test", samples)
-        authors = (
-            config.vocabulary.regions and checkpoint.provenance.get("encoder") == AUTHORS_ENCODER
-        )
-        whole = not (benchmark.is_partial or benchmark.is_drawn)
+        authors = config.vocabulary.regions and checkpoint.provenance.get("encoder") == CLIP
+        whole = not (benchmark.is_partial or benchmark.is_drawn or config.run.max_steps)
+        whole = whole and config.run.preset == "paper" and checkpoint.task == 3
         record["published"] = whole and (host == "iod" or bool(authors))  # the papers' protocol
         measure = incremental_metrics if host == "iod" else vocabulary_metrics
         record |= (metrics := measure(samples, found, classes))

@@ -11,7 +11,7 @@ from datasets.open_world import Benchmark
 from engine.build import build_model, require_scoring
 from engine.calibration import calibrate
 from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint
-from engine.checks import check_images
+from engine.checks import check_images, require_batches
 from engine.config import Config
 from engine.devices import Hardware
 from engine.growth import grouped, grown
@@ -25,8 +25,7 @@ from engine.train import fit
 from models.backbone import load_pretrained
 from models.deformable_detr import DeformableDETR
 from util.config import to_flat_dict
-from util.distributed import agreed, world_size
-from util.errors import UserError
+from util.distributed import agreed
 from util.files import read_lines, write_text
 from util.process import is_first, say
 from util.structures import UNGROUPED, ClassSplit, Sample, annotation_digest
@@ -134,12 +133,7 @@ def _check_batches(config: Config, task: int) -> None:
         stages = {"later-": config.train_later, "replay-": config.train_replay}
     if config.pseudo.cue not in ("none", "features") and config.pseudo.pseudo_labels is None:
         stages["proposal-"] = config.train_proposals
-    for prefix, schedule in stages.items():
-        if schedule.batch_size < world_size():
-            raise UserError(
-                f"--{prefix}batch-size is {schedule.batch_size}, too few images for "
-                f"{world_size()} processes; raise it, or start fewer"
-            )
+    require_batches({f"{prefix}batch-size": own.batch_size for prefix, own in stages.items()})
 
 
 def starting_model(

@@ -86,7 +86,9 @@ class Stores:
                 losses = model.head_losses(features, model.classify(features), labels, offsets)
             share = len(labels) / len(store[1]) / world_size()
             grad += torch.autograd.grad(share * (losses["class"] + losses["box"]), layer)[0]
-        layer.grad = total(grad.contiguous()).nan_to_num(0, 0, 0)  # 16 bits can overflow
+        layer.grad = grad.copy_(total(grad.contiguous())).nan_to_num_(
+            0, 0, 0
+        )  # 16 bits can overflow
         self.optimizer.param_groups[0]["lr"] = self.config.train_second.lr * rate_factor
         self.optimizer.step()
         layer.requires_grad_(False).grad = None

@@ -7,7 +7,7 @@ from typing import Any
 from evaluation.coco import ap50_by_class
 from evaluation.open_world import ap_by_class, judge
 from evaluation.published import INCREMENTAL_TABLE, VOCABULARY_TABLE
-from evaluation.tables import Table, spread
+from evaluation.tables import Table, caption, spread
 from util.structures import ClassSplit, Detections, Sample
 
 Rows = Mapping[str, Sequence[Mapping[str, Any]]]  # each row's runs, by its title
@@ -55,6 +55,15 @@ def vocabulary_metrics(
         "ap_all": _mean(ap, scored),
         "ap50_per_class": {classes.names[label]: ap.get(label) for label in scored},
     }
+
+
+def stage_caption(record: Mapping[str, Any]) -> str:
+    encoder = record["training"].get("encoder")
+    vectors = "; few-shot, by example" if encoder == "examples" else f"; vectors: {encoder}"
+    apart = (
+        "" if record["published"] else "; not the paper's protocol, and does not compare with it"
+    )
+    return caption(record) + (vectors if encoder else "") + apart
 
 
 def stage_table(rows: Rows) -> Table:

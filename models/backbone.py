@@ -12,7 +12,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from models.config import BackboneName
 from models.dinov2 import PATCH, PatchFeatures, Sizes, timm_name
-from models.layers import Linear
+from models.layers import Linear, convolve
 from util.batch import Batch
 from util.errors import UserError, first_line
 
@@ -58,7 +58,7 @@ def _convolve(x: Tensor, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> Tensor:
     """A convolution with its frozen normalisation folded into the weights."""
     scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
     weight, bias = conv.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
-    return F.conv2d(x, weight, bias, conv.stride, conv.padding)
+    return convolve(x, weight, bias, conv.stride, conv.padding)
 
 
 def run_blocks(blocks: Iterable[Any], x: Tensor, taps: Taps = None) -> Tensor:

@@ -1,7 +1,9 @@
 """Building blocks. The faster CPU forms of standard layers live here and nowhere else."""
 
 import math
+from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 
 PRIOR_LOGIT = -math.log(99)  # every sigmoid starts at 0.01
 LARGE_PRODUCT = 2**26  # multiplications; below this, preparing a convolution costs too much
+ROWS_AT_ONCE = 1536
 
 
 def runs_on_cpu(x: Tensor) -> bool:
@@ -30,10 +33,26 @@ def _as_rows(pixels: Tensor, like: Tensor) -> Tensor:
     return pixels.permute(0, 2, 3, 1).reshape(*like.shape[:-1], -1)
 
 
-def _product(pixels: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any = 1, padding: Any = 0
+) -> Tensor:
     """On one thread PyTorch passes oneDNN over, unless the kernel is dilated: a no-op at 1 x 1."""
-    dilation = 1 if torch.get_num_threads() > 1 else 2
-    return F.conv2d(pixels, weight[:, :, None, None], bias, dilation=dilation)
+    dilated = runs_on_cpu(x) and weight.shape[2:] == (1, 1) and torch.get_num_threads() == 1
+    return F.conv2d(x, weight, bias, stride, padding, 1 + dilated)
+
+
+def _product(pixels: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return convolve(pixels, weight[:, :, None, None], bias)
+
+
+def by_rows(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Of (B, N, C) tensors, for a function that takes each row by itself. A CPU does a part at a
+    time, so that what lies between its layers stays in the cache."""
+    images, rows = tensors[0].shape[:2]
+    if not runs_on_cpu(tensors[0]) or images * rows < 2 * ROWS_AT_ONCE:
+        return function(*tensors)
+    parts = (x.flatten(0, 1)[None].chunk(images * rows // ROWS_AT_ONCE, 1) for x in tensors)
+    return torch.cat([*map(function, *parts)], 1).view(images, rows, -1)
 
 
 def _kept(shape: torch.Size, dropout: float) -> Tensor:

@@ -52,7 +52,6 @@ class OCA(C4):
     """`classes` has three tasks: the base classes, the novel ones, and those of tags alone."""
 
     vectors: Tensor  # t_k, (K, E)
-    region_embeddings: Tensor
 
     def __init__(
         self,
@@ -66,7 +65,7 @@ class OCA(C4):
         self.own, self.base = own, classes.known(1)
         hidden, width = self.config.hidden, vectors.shape[1]
         self.register_buffer("vectors", F.normalize(vectors.float(), dim=1))
-        self.register_buffer("region_embeddings", torch.zeros(0, width), persistent=False)
+        self.region_embeddings = torch.zeros(0, width)  # no buffer, which DDP would send each step
         self.projection = nn.Linear(hidden, width)  # W_D and b
         self.transfer = _two_layers(hidden, hidden // 4, hidden)
         self.skip = _two_layers(hidden, hidden // 2, width)
@@ -104,7 +103,8 @@ class OCA(C4):
         return F.pad(self.class_logits(features)[:, : self.classes], (0, 1))
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        return logits[:, :-1].sigmoid()
+        # A class that had no example has no vector.
+        return logits[:, :-1].sigmoid() * (self.vectors[: self.classes].abs().sum(1) > 0)
 
     def class_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         wanted = (labels[:, None] == torch.arange(self.base, device=labels.device)).float()

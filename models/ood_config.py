@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 
 from models.config import ProposalConfig
 from util.config import require_at_least_zero, require_fraction, require_positive
-
-CLIP = "openai/clip-vit-base-patch32"
+from util.structures import CLIP
 
 OodMethod = Literal["sr_vae", "vos", "plain", "generalized_odin", "csi", "gan"]
 OodScore = Literal[

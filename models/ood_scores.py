@@ -196,7 +196,7 @@ class PlainDetector(FasterRCNN):
 
     def attacked_taps(self, batch: Batch) -> list[Tensor]:
         """The shortcuts' maps after one FGSM step up the detection loss."""
-        with torch.enable_grad():
+        with torch.enable_grad(), in_float32(batch.images):  # in fp16 this gradient would vanish
             pixels = batch.images.float().requires_grad_()
             losses = self.training_pass(batch._replace(images=pixels)).losses
             (grad,) = torch.autograd.grad(list(losses.values()), pixels)

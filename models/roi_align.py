@@ -36,7 +36,9 @@ class _WeightedRows(torch.autograd.Function):
     @staticmethod
     def _sums(table: Tensor, rows: Tensor, weights: Tensor, owners: Tensor, count: int) -> Tensor:
         starts = torch.searchsorted(owners, torch.arange(count))
-        return F.embedding_bag(rows, table.float(), starts, mode="sum", per_sample_weights=weights)
+        return F.embedding_bag(
+            rows, table, starts, mode="sum", per_sample_weights=weights.to(table)
+        )
 
     @staticmethod
     def forward(
@@ -44,14 +46,14 @@ class _WeightedRows(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(rows, weights, bins)
         ctx.rows = len(table)
-        return _WeightedRows._sums(table, rows, weights, bins, count).to(table.dtype)
+        return _WeightedRows._sums(table, rows, weights, bins, count)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weights, bins = ctx.saved_tensors
         rows, order = rows.sort(stable=True)
         sums = _WeightedRows._sums(grad.contiguous(), bins[order], weights[order], rows, ctx.rows)
-        return sums.to(grad.dtype), None, None, None, None
+        return sums, None, None, None, None
 
 
 def roi_align(features: Tensor, rois: Tensor, size: int, stride: int) -> Tensor:

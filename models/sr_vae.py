@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.faster_rcnn import FasterRCNN
-from models.layers import Linear
+from models.layers import Linear, by_rows
 from models.ood_config import RcnnConfig, SrVaeConfig, UncertaintyConfig
 from models.two_stage import Pass, TwoStage, energy_score
 from models.vos import UncertaintyLoss, watched_scores
@@ -85,15 +85,11 @@ class RecurrentVAE(nn.Module):
         return augmented, kl, torch.stack(deviations).mean()
 
 
-def _statistics(cells: Tensor) -> tuple[Tensor, Tensor]:
-    """Each image's and channel's mean and deviation, over (B, cells, C)."""
-    mean = cells.float().mean(1, keepdim=True)
-    return mean, ((cells - mean).square().mean(1, keepdim=True) + 1e-5).sqrt()
-
-
 def _standardise(cells: Tensor) -> Tensor:
-    mean, deviation = _statistics(cells)
-    return (cells - mean) / deviation
+    """Each image's and channel's values, over (B, cells, C)."""
+    as_map = cells.float()[:, None].permute(0, 3, 1, 2)
+    # Not F.group_norm, which refuses a map of one cell.
+    return torch.group_norm(as_map, cells.shape[2]).permute(0, 2, 3, 1)[:, 0]
 
 
 def _cells(features: Tensor) -> Tensor:
@@ -115,10 +111,14 @@ class CycleVAE(nn.Module):
 
     def generate(self, cells: Tensor, label: tuple[float, float]) -> Tensor:
         """Eq. 5. Standardising stops it from meeting δ by a shift or a rescale."""
-        labelled = torch.cat([cells, cells.new_tensor(label).expand(*cells.shape[:2], 2)], -1)
-        deviation = _deviation(self.w_sigma(labelled))
-        latent = self.w_mu(labelled) + torch.randn_like(deviation) * deviation
-        return _standardise(latent + self.decoder(latent))
+
+        def decode(cells: Tensor) -> Tensor:
+            labelled = torch.cat([cells, cells.new_tensor(label).expand(*cells.shape[:2], 2)], -1)
+            deviation = _deviation(self.w_sigma(labelled))
+            latent = torch.addcmul(self.w_mu(labelled), torch.randn_like(deviation), deviation)
+            return torch.add(latent, self.decoder(latent))
+
+        return _standardise(by_rows(decode, cells))
 
     def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """L_dis, L_cycle and the distance d, each averaged over the levels."""
@@ -139,8 +139,10 @@ class CycleVAE(nn.Module):
     @torch.no_grad()
     def outlier_map(self, features: Tensor) -> Tensor:
         """O, with the map's own statistics."""
-        mean, deviation = _statistics(cells := _cells(features))
-        outlier = self.generate((cells - mean) / deviation, MAKE_OOD) * deviation + mean
+        cells = _cells(features).float()
+        mean, inlier = cells.mean(1, keepdim=True), _standardise(cells)
+        deviation = (cells * inlier).mean(1, keepdim=True)
+        outlier = torch.addcmul(mean, self.generate(inlier, MAKE_OOD), deviation).to(features.dtype)
         return torch.unflatten(outlier, 1, features.shape[2:]).permute(0, 3, 1, 2)
 
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.config import ModelConfig
-from models.layers import MLP, Dropout, Linear, feed_forward, in_float32, logit
+from models.layers import MLP, Dropout, Linear, by_rows, feed_forward, in_float32, logit
 from models.ops.deform_attn import deform_attn
 
 
@@ -62,6 +62,10 @@ class DeformableAttention(nn.Module):
             layer.bias.zero_()
 
     def forward(self, query: Tensor, reference: Tensor, tokens: Tensor, levels: Levels) -> Tensor:
+        output: Tensor = self.output_proj(self.sample(query, reference, tokens, levels))
+        return output
+
+    def sample(self, query: Tensor, reference: Tensor, tokens: Tensor, levels: Levels) -> Tensor:
         """`reference` is (B or 1, Q, L, 2) points or (B, Q, L, 4) boxes."""
         heads, _, points = self.layout
         value = self.value_proj(tokens)
@@ -78,9 +82,7 @@ class DeformableAttention(nn.Module):
         offsets = self.sampling_offsets(query).unflatten(-1, (heads, -1))
         locations = torch.addcmul(each_point(reference[..., :2]), offsets, each_point(step))
         locations = locations.view(*weights.shape, 2)  # (B, Q, M, L, P, 2)
-        sampled = deform_attn(value.unflatten(-1, (heads, -1)), levels.shapes, locations, weights)
-        output: Tensor = self.output_proj(sampled)
-        return output
+        return deform_attn(value.unflatten(-1, (heads, -1)), levels.shapes, locations, weights)
 
 
 class Layer(nn.Module):
@@ -104,7 +106,10 @@ class EncoderLayer(Layer):
         self.self_attn = DeformableAttention(config)
 
     def forward(self, x: Tensor, position: Tensor, reference: Tensor, levels: Levels) -> Tensor:
-        x = self.norm1(x + self.drop(self.self_attn(x + position, reference, x, levels)))
+        return by_rows(self.update, x, self.self_attn.sample(x + position, reference, x, levels))
+
+    def update(self, x: Tensor, sampled: Tensor) -> Tensor:
+        x = self.norm1(x + self.drop(self.self_attn.output_proj(sampled)))
         output: Tensor = self.norm2(x + self.feed_forward(x))
         return output
 

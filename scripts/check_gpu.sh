@@ -33,6 +33,12 @@ whole() { # The golden model; then each program on scenes, killed once, resumed,
         wait || true
         NPROC=1 launch "$program" "${flags[@]}"
     done
+    flags=(--device "$device" --max-steps 22 --max-images 64) # on every GPU that there is
+    for benchmark in scenes-6+4 scenes-open-vocabulary; do
+        launch ood --benchmark "$benchmark" "${flags[@]}" --output "$runs/$benchmark"
+    done
+    launch open_world --benchmark scenes --preset laptop --backbone-weights none --short-side 98 \
+        "${flags[@]}" --output "$runs/laptop"
     for run in "$runs/open_world/task1" "$runs/ood"; do
         "$PYTHON" predict.py --checkpoint "$run" --device "$device" --output "$runs/found" docs/taught.jpg
         "$PYTHON" export.py --checkpoint "$run" --output "$runs/model.onnx"

@@ -254,10 +254,8 @@ def test_w_d_learns_in_stage_2_and_stays_in_stage_3(runs):
     assert not torch.equal(second["transfer.0.weight"], third["transfer.0.weight"])
 
 
-def test_no_novel_box_reaches_training(runs, tmp_path, monkeypatch):
-    """The stand-in encoder looks objects up, so it is switched off; the tags stay."""
-    flags = ["--benchmark", OCA, *FEW, "--encoder=none", "--no-rkd"]
-    flags += ["--class-vectors", runs / "oca/class_vectors.npz", "--output"]
+def test_no_novel_box_reaches_training(small_clip, tmp_path, monkeypatch):
+    flags = ["--benchmark", OCA, "--encoder", small_clip, *FEW, "--output"]
     ood(*flags, tmp_path / "true")
     read_scenes = staged.read_scenes
 
@@ -269,6 +267,12 @@ def test_no_novel_box_reaches_training(runs, tmp_path, monkeypatch):
     monkeypatch.setattr(staged, "read_scenes", moved)
     ood(*flags, tmp_path / "moved")
     assert same_weights(tmp_path / "true", tmp_path / "moved")
+
+
+def test_a_detector_of_another_benchmark_is_no_stage_1(runs, tmp_path, capsys):
+    ood("--benchmark=scenes", *FEW, "--output", tmp_path / "ood")
+    flags = ["--benchmark", OCA, "--checkpoint", tmp_path / "ood", "--output", tmp_path / "oca"]
+    assert f"of {OCA} is needed" in error_of(capsys, main_ood.main, *flags)
 
 
 def test_ap50_is_pycocotools_with_crowds():
