@@ -14,9 +14,9 @@ from pathlib import Path
 
 from datasets.folder import checked_benchmark, default_benchmark, is_own, require_data_folder
 from datasets.open_world import BUILT_IN, DataConfig, open_benchmark
-from evaluation.open_world import evaluate
+from evaluation.open_world import evaluate, intervals
 from evaluation.results import read_detections
-from evaluation.tables import caption, markdown, metrics_table, notes
+from evaluation.tables import TITLES, caption, markdown, metrics_table, notes
 from util.config import Parser, add_flags, override
 from util.errors import UserError, one_line_errors
 from util.process import tune_allocators
@@ -27,6 +27,7 @@ def get_parser() -> Parser:
     parser.add_argument("file", type=Path, metavar="FILE", help="the detections")
     parser.add_argument("--task", type=int, default=1, help="default: 1")
     parser.add_argument("--json", action="store_true", help="print the fields of metrics.json")
+    parser.add_argument("--intervals", action="store_true", help="add 95%% bootstrap intervals")
     parser.add_argument(
         "--test-list",
         choices=("clean", "repeats"),
@@ -63,7 +64,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     ):
         print(f"skipped {later:,} detections of classes after task {args.task}", file=sys.stderr)
 
-    metrics = evaluate(samples, found, classes, args.task, not is_own(typed["benchmark"]))
+    scored = samples, found, classes, args.task, not is_own(typed["benchmark"])
+    metrics = evaluate(*scored) | ({"intervals": intervals(*scored)} if args.intervals else {})
     description = benchmark.describe(samples, "test", repeats)
     if args.json:
         print(json.dumps({"task": args.task} | description | metrics, indent=1))
@@ -71,6 +73,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         sources = metrics["by_source"] if len(metrics["by_source"]) > 1 else {}
         table = metrics_table({f"task {args.task}": metrics} | sources)
         print("\n".join([caption(description), markdown(table), *notes(metrics)]))
+        for source, ranges in metrics.get("intervals", {}).items():
+            parts = [
+                f"{TITLES[name]} {own[0]:.1f} to {own[1]:.1f}"
+                for name, own in ranges.items()
+                if own
+            ]
+            print(f"{source}, 95% intervals: {', '.join(parts)}")
 
 
 if __name__ == "__main__":

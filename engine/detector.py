@@ -139,7 +139,7 @@ class Detector:
         """(N,): each box's IoU with a patch of foreground. Parts and background have little."""
         with torch.no_grad(), self.hardware.autocast():
             (features,) = general_maps(self.model.backbone, self._batch(image)[0]).cpu().numpy()
-        patches = foreground_boxes(features)[0] * (image.size * 2)
+        patches = foreground_boxes(features) * (image.size * 2)
         return np.asarray(iou(boxes[:, None], patches).max(1, initial=0))
 
     def _batch(self, image: Image.Image) -> tuple[Batch, Sample]:

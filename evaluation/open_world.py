@@ -1,16 +1,21 @@
 """AP, U-Recall, WI and A-OSE at IoU 0.5, with the official evaluator's arithmetic, vectorised."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from statistics import harmonic_mean
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from evaluation.separation import with_intervals
 from util.boxes import overlapping_pairs
 from util.structures import Array, ClassSplit, Detections, Sample
 
 RECALL_LEVELS = np.arange(11) * 0.1  # as published: 0.3, 0.6 and 0.7 lie just above those values
 TO_VOC = (1, 1, 0, 0)
+RESAMPLES = 100
+WITH_INTERVALS = ("unknown_recall", "map_both", "unknown_recall_at_10", "unknown_ap")
 
 
 class Verdicts(NamedTuple):
@@ -180,3 +185,26 @@ def evaluate(
             )
         )
     return metrics | {"by_source": by_source}
+
+
+def intervals(
+    samples: Sequence[Sample],
+    found: Sequence[Detections],
+    classes: ClassSplit,
+    task: int,
+    published: bool = True,
+) -> dict[str, dict[str, list[float] | None]]:
+    """95% bootstrap intervals over each source's images."""
+
+    def measure(rows: Array, counts: Array) -> dict[str, float | None]:
+        drawn = rows.repeat(counts).tolist()
+        copies = [replace(samples[row], id=str(place)) for place, row in enumerate(drawn)]
+        metrics = _metrics(copies, [found[row] for row in drawn], classes, task, published)
+        return {name: metrics[name] for name in WITH_INTERVALS}
+
+    sources = np.array([sample.source for sample in samples])
+    by_source = {name: np.flatnonzero(sources == name) for name in dict.fromkeys(sources.tolist())}
+    return {
+        name: with_intervals(partial(measure, rows), (len(rows),), RESAMPLES)["intervals"]
+        for name, rows in by_source.items()
+    }

@@ -1,15 +1,18 @@
 """`--cue features` (ours): boxes around groups of neighbouring cells with like features."""
 
 import numpy as np
+import torch
 from scipy import ndimage
+from scipy.special import expit
 
+from models.novelty import looks, surroundings
 from util.boxes import suppress
 from util.structures import Array
 
 COMPONENTS = 48  # of the features; fewer make the clustering faster
 USUAL_CELLS = 768
 LEAST_FILL = 0.45  # of its box: the background between objects fills less
-LEAST_CELLS, KEPT = 12, 50
+LEAST_CELLS, KEPT, FOREGROUND_PRIOR = 12, 100, 0.1
 
 
 def _principal(cells: Array) -> Array:
@@ -34,26 +37,30 @@ def _foreground(features: Array) -> Array:
     return np.asarray(mask)
 
 
-def foreground_boxes(features: Array) -> tuple[Array, Array]:
-    """From an (h, w, C) map: each patch of foreground's corners as fractions, and its share."""
+def foreground_boxes(features: Array) -> Array:
+    """From an (h, w, C) map: each patch of foreground's corners, as fractions."""
     mask = _foreground(_unit(features))
     patches = ndimage.label(mask)[0]
     sizes = np.bincount(patches.ravel())[1:]
     boxes = np.array([[x.start, y.start, x.stop, y.stop] for y, x in ndimage.find_objects(patches)])
-    large = sizes >= LEAST_CELLS
-    return boxes.reshape(-1, 4)[large] / (mask.shape[::-1] * 2), sizes[large] / max(mask.sum(), 1)
+    return np.asarray(boxes.reshape(-1, 4)[sizes >= LEAST_CELLS] / (mask.shape[::-1] * 2))
 
 
 def object_segments(features: Array) -> tuple[Array, Array]:
-    """Corners as fractions, and scores: whole patches of foreground, and then smaller segments."""
+    """Patches of foreground and smaller segments, as corners in fractions. A score is about the
+    chance of a whole object, which mostly depends on how unlike its surroundings it looks."""
     if features[..., 0].size < LEAST_CELLS:
         return np.zeros((0, 4)), np.zeros(0)
-    wholes, shares = foreground_boxes(features)
-    boxes, scores = _ward_segments(_unit(features))
-    boxes = np.concatenate([wholes, boxes / (features.shape[1::-1] * 2)])
-    scores = np.concatenate([(1 + shares) / 2, scores / 2])
+    extent = features.shape[1::-1] * 2
+    wholes, (boxes, priors) = foreground_boxes(features), _ward_segments(_unit(features))
+    boxes = np.concatenate([wholes * extent, boxes]).round()
+    priors = np.concatenate([np.full(len(wholes), FOREGROUND_PRIOR), priors])
+    cells = torch.from_numpy(features), torch.from_numpy(boxes).float()
+    likeness = (looks(*cells) * surroundings(*cells)).sum(1).numpy()
+    borders = (boxes == (0, 0, *extent[:2])).sum(1)
+    scores = expit(3.3 - 6.7 * likeness + 0.5 * np.log(priors + 1e-6) - 0.5 * borders)
     order = np.argsort(-scores, kind="stable")
-    return boxes[order], scores[order]
+    return boxes[order] / extent, scores[order]
 
 
 def _ward_segments(features: Array) -> tuple[Array, Array]:
@@ -88,4 +95,4 @@ def _ward_segments(features: Array) -> tuple[Array, Array]:
     solid = np.flatnonzero((size >= LEAST_FILL * sides.prod(1)) & (borders < 2))
     best = solid[np.argsort(-logits[solid], kind="stable")[: 4 * KEPT]]
     best = best[suppress(boxes[best], 0.7)][:KEPT]
-    return boxes[best], 1 / (1 + np.exp(-logits[best]))
+    return boxes[best], expit(logits[best])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from datasets.coco_classes import coco_classes
 from evaluation.display import worth_showing
-from evaluation.open_world import evaluate, judge, printf_round
+from evaluation.open_world import evaluate, intervals, judge, printf_round
 from evaluation.published import TABLE_1
 from evaluation.tables import PAPER_COLUMNS, TITLES, paper_table, write_table
 from tests.conftest import golden
@@ -159,3 +159,14 @@ def test_row_names_stay_text(tmp_path):
         "1.0",
     ]
     assert r"=a\_b \& 5\% & 1.0 \\" in (tmp_path / "t.tex").read_text()
+
+
+def test_the_interval_of_a_recall_is_a_binomials():
+    classes, box = ClassSplit(("a",), ("a",), (1,)), np.array([[0.0, 0, 9, 9]])
+    samples = [
+        Sample(str(n), Path(), (99, 99)).with_objects(box, np.array([1])) for n in range(100)
+    ]
+    found = [Detections(box + 50 * (n % 2), np.ones(1), np.array([1]), classes) for n in range(100)]
+    assert intervals(samples, found, classes, 1)[""]["unknown_recall"] == pytest.approx(
+        [40, 60], abs=3
+    )
