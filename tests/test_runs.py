@@ -267,7 +267,7 @@ def test_accumulation_and_two_processes_give_the_same_update(tmp_path):
         "--warmup=0",
         "--lr=0.1",
     ]
-    flags += ["--max-images=5", "--batch-size=5", "--max-steps=1"]
+    flags += ["--max-images=5", "--batch-size=5", "--max-steps=1", "--precision=fp32"]
     open_world(*flags, "--output", tmp_path / "whole")
     open_world(*flags, "--output", tmp_path / "parts", "--device-batch=2")
     open_world(*flags, "--output", tmp_path / "still", "--lr=1e-12")
