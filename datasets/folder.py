@@ -1,5 +1,6 @@
 """The `--data` folder, as both families of benchmarks read it."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -99,7 +100,7 @@ class DataFolder:
         return samples if self.most is None else fixed_sample(samples, self.most)
 
     def _present(self, samples: list[Sample]) -> list[Sample]:
-        return [sample for sample in samples if not self.subset or sample.path.exists()]
+        return [s for s in samples if not self.subset or os.access(s.path, os.F_OK)]
 
     def _has(self, *needed: str) -> bool:
         """Of paths that `--download` provides."""

@@ -125,6 +125,8 @@ class Benchmark(DataFolder):
 
     def earlier_images(self, ids: list[str], task: int, whole: bool = True) -> list[Sample]:
         """Find replay images among the training images of tasks 1 to `task`."""
+        if not ids:
+            return []
         pool = {sample.id: sample for t in range(1, task + 1) for sample in self.train(t)}
         missing = [image_id for image_id in ids if image_id not in pool]
         if missing and whole and not self.is_partial:
