@@ -164,7 +164,7 @@ class DetectorOptions:
     scoring: Annotated[
         Literal[Scoring, OodScore] | None,
         "default: objectness if the model has it, else paper; for an OOD detector its method's "
-        "score, and distance for a plain one",
+        "score, and for a plain one distance, or energy without pretrained weights",
     ] = None
     precision: Annotated[Precision, _PRECISION] = "auto"
     device: Annotated[str, "cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one"] = "auto"

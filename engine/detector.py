@@ -79,7 +79,9 @@ class _TwoStage:
     ) -> None:
         self.model, self.classes = restore_ood_model(stored, hardware.device), stored.classes
         usable = self.model.usable_scores  # iOD and OCA have none
-        self.scorings = [name for name in usable if name == options.scoring] or list(usable[-1:])
+        pretrained = stored.config.model.backbone_weights.lower() != "none"
+        wanted = options.scoring or ("distance" if pretrained else "energy")  # of a plain run's
+        self.scorings = [name for name in usable if name == wanted] or list(usable[-1:])
         if options.scoring and not usable:
             raise UserError(f"{stored.path} calls nothing unknown; drop --scoring")
         require_offered(options.scoring, usable, options.threshold is not None)

@@ -257,6 +257,8 @@ class DeformableDETR(nn.Module):
 
     def select(self, outputs: Outputs, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
         """The best (query, label) pairs: corners as fractions of the image, scores, labels."""
+        if scoring != "objectness":  # the further dense queries serve our scoring alone
+            outputs = {name: x[:, : self.config.queries] for name, x in outputs.items()}
         scores, count = (
             self.scores(outputs, scoring).flatten(1),
             max(TOP_DETECTIONS, self.config.queries),

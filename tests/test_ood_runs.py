@@ -69,7 +69,7 @@ def test_run_eval_chooses_the_program(ood_runs, trained, tmp_path, monkeypatch):
 
 def test_objects_under_the_stored_threshold_are_unknown(ood_runs, tmp_path, capsys):
     paths = [sample.path for sample in read_scenes("test", 8, CLASSES.names[10:])]
-    for run, scoring in (("sr_vae", "sr_vae"), ("plain", "distance")):
+    for run, scoring in (("sr_vae", "sr_vae"), ("plain", "energy")):
         gamma = read(ood_runs / run / "metrics.json")["stored"]["gamma"][scoring]
         found = oddspot.load(ood_runs / run, min_score=0)(paths)
         rejected = np.concatenate([own.ood_scores[scoring] < gamma for own in found])

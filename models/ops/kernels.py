@@ -103,7 +103,7 @@ def trusted_kernel(device_type: str) -> Kernel | None:
                 verify(kernel, device_type)  # leaving inference mode also turns gradients on
             (folder / "verified").touch()
     except (RuntimeError, OSError, SubprocessError, AssertionError) as error:
-        compiler = "a C++ compiler" if device_type == "cpu" else "the CUDA toolkit (nvcc)"
+        compiler = "a C++ compiler" if device_type == "cpu" else "a C++ compiler and nvcc"
         warnings.warn(
             f"deformable attention runs on the slower PyTorch path: its {device_type} kernel "
             f"did not build or failed its check ({first_line(error)}). It needs {compiler}.",
