@@ -1,7 +1,8 @@
 """The whole loop on a dataset whose YAML file leaves classes out: train, discover, name, teach.
 
 The true labels stand in for the person: each of the first ten groups gets a left-out class's name
-if most of its crops show that class. No crop is dropped and no box is corrected.
+if most of its crops show that class. No crop is dropped and no box is corrected. Other flags go to
+main_open_world.py.
 
 example:
   python -m benchmarks.loop --benchmark cells.yaml --output runs/loop
@@ -57,12 +58,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--benchmark", type=Path, required=True, metavar="YAML")
     parser.add_argument("--output", type=Path, required=True, metavar="DIR")
     parser.add_argument("--precision", default="auto")
-    args = parser.parse_args(argv)
+    args, training = parser.parse_known_args(argv)
     dataset, output, found = OwnDataset(args.benchmark), args.output, args.output / "found"
     shared = [f"--precision={args.precision}", f"--output={output}"]
     run = f"--checkpoint={output / 'task1'}"
 
-    main_open_world.main([f"--benchmark={args.benchmark}", *shared])
+    main_open_world.main([f"--benchmark={args.benchmark}", *shared, *training])
     if not (found / "discovered.json").exists():
         images = [str(sample.path) for sample in dataset.splits["train"]]
         predict.main([run, *shared, f"--output={found}", "--discover", *images])

@@ -123,8 +123,8 @@ def laptop() -> Config:
         loss=replace(tiny("photographs").loss, denoising_groups=0, objectness_weight=1),
         pseudo=PseudoLabelConfig(cue="features", pseudo_count=5, pseudo_score=0.3, pseudo_iou=0.3),
         replay=ReplayConfig(keep_all=300),
-        train_later=replace(schedule, epochs=6, lr=4e-4, warmup=20, least_steps=300),
-        train_replay=replace(schedule, epochs=8, lr=4e-4, warmup=20, least_steps=500),
+        train_later=replace(schedule, epochs=6, lr=1.5e-3, warmup=20, least_steps=300),
+        train_replay=replace(schedule, epochs=8, lr=1e-3, warmup=20, least_steps=500),
     )
 
 

@@ -76,9 +76,9 @@ def test_objects_under_the_stored_threshold_are_unknown(ood_runs, tmp_path, caps
         assert [name == "unknown" for own in found for name in own.names] == rejected.tolist()
         assert 0 < rejected.mean() < 1
     flags = ["--checkpoint", ood_runs / "plain", "--output", tmp_path, *paths]
-    predict.main([*map(str, flags), "--scoring=energy", "--min-score=0.1"])
+    predict.main([*map(str, flags), "--scoring=distance", "--min-score=0.1"])
     assert {name for r in read(tmp_path / "detections.json") for name in r["ood_scores"]} == {
-        "energy"
+        "distance"
     }
     assert "has no scoring vos" in error_of(capsys, predict.main, *flags, "--scoring=vos")
 
