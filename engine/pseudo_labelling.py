@@ -11,6 +11,7 @@ import torch
 from datasets.pseudo_labels import (
     NO_PROPOSALS,
     Proposals,
+    PseudoLabelConfig,
     read_proposals,
     with_pseudo_labels,
     write_proposals,
@@ -29,7 +30,7 @@ from models.geometry import STATISTICS
 from models.proposals import ProposalNetwork
 from models.segments import object_segments
 from util.batch import Batch
-from util.boxes import share_inside
+from util.boxes import iou, share_inside
 from util.distributed import agreed
 from util.errors import UserError
 from util.files import cache_folder, digest, file_stamp
@@ -38,6 +39,7 @@ from util.structures import ClassSplit, Sample, annotation_digest
 
 VERSION = 1  # of the cached proposals: raise it with any change to how they are made
 FILE_NAME = "pseudo_labels.json"
+UNIFORM_SHARE = 0.05  # of images with a segment that stands out; in VOC it is about 0.2
 
 
 def _new_network(config: Config) -> ProposalNetwork:
@@ -118,6 +120,22 @@ def _single(segments: Proposals, sample: Sample) -> Proposals:
     return Proposals(segments.boxes[kept], segments.scores[kept])
 
 
+def for_uniform_images(
+    found: list[Proposals], samples: list[Sample], config: PseudoLabelConfig
+) -> list[Proposals]:
+    """Under a microscope everything looks like its surroundings, so hardly any segment reaches the
+    lowest score. Then each image's best one that lies on no known object is raised to it."""
+    least = config.pseudo_score
+    if np.mean([own.scores.max(initial=0) >= least for own in found]) >= UNIFORM_SHARE:
+        return found
+    raised = []
+    for (boxes, scores), sample in zip(found, samples, strict=True):
+        free = iou(boxes[:, None], sample.boxes).max(1, initial=0) <= config.pseudo_iou
+        best = free & (free.cumsum() == 1)
+        raised.append(Proposals(boxes, np.where(best, scores.clip(least), scores)))
+    return raised
+
+
 def _segments(
     detector: DeformableDETR, samples: list[Sample], config: Config, hardware: Hardware
 ) -> list[Proposals]:
@@ -129,7 +147,8 @@ def _segments(
         ]
 
     detector.eval()
-    return infer(propose, samples, config.images, hardware, "segmenting")
+    found = infer(propose, samples, config.images, hardware, "segmenting")
+    return for_uniform_images(found, samples, config.pseudo)
 
 
 def _read(path: Path, samples: list[Sample], known: Sequence[str]) -> dict[str, Proposals]:

@@ -8,12 +8,14 @@ from scipy.spatial.distance import cdist
 from torchvision.ops import batched_nms
 
 from datasets.loader import TrainingSteps, collate, load_step
+from datasets.pseudo_labels import Proposals
 from datasets.scenes import CLASSES, read_scenes
 from datasets.transforms import Example, for_inference
 from engine.build import build_model
 from engine.feature_cache import FeatureCache
 from engine.muon import Muon, orthogonalised
-from engine.presets import LAPTOP_IMAGES, make_config
+from engine.presets import LAPTOP_IMAGES, laptop, make_config
+from engine.pseudo_labelling import for_uniform_images
 from models.criterion import relative_targets
 from models.dense import distinct
 from models.dinov2 import PatchFeatures
@@ -157,3 +159,15 @@ def test_the_cache_changes_no_weight_and_the_run_exports(tmp_path):
 def test_the_ood_program_takes_the_same_backbone(tmp_path, flags):
     ood(*LAPTOP, *flags, "--max-images=4", "--steps=3", "--output", tmp_path)
     assert read(tmp_path / "metrics.json")["map"] >= 0
+
+
+def test_only_uniform_images_keep_their_best_free_segment():
+    boxes, config = np.array([[0, 0, 9, 9], [20, 20, 30, 30], [40, 40, 50, 50]]), laptop().pseudo
+    samples = [read_scenes("test", 1)[0].with_objects(boxes[:1], np.zeros(1, int))] * 2
+    faint, clear = (Proposals(boxes, np.array([top, 0.04, 0.02])) for top in (0.1, 0.6))
+    assert for_uniform_images([faint, faint], samples, config)[0].scores.tolist() == [
+        0.1,
+        0.3,
+        0.02,
+    ]
+    assert for_uniform_images([faint, clear], samples, config)[0] is faint
