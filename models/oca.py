@@ -106,6 +106,9 @@ class OCA(C4):
         # A class that had no example has no vector.
         return logits[:, :-1].sigmoid() * (self.vectors[: self.classes].abs().sum(1) > 0)
 
+    def ranks(self, logits: Tensor) -> Tensor:
+        return logits[:, :-1]  # their sigmoids round to 1, and would tie
+
     def class_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         wanted = (labels[:, None] == torch.arange(self.base, device=labels.device)).float()
         loss = F.binary_cross_entropy_with_logits(logits[:, : self.base], wanted, reduction="sum")

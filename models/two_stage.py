@@ -143,6 +143,10 @@ class TwoStage(nn.Module):
         """(R, K)"""
         return logits.softmax(1)[:, :-1]
 
+    def ranks(self, logits: Tensor) -> Tensor:
+        """What orders the detections in NMS."""
+        return self.probabilities(logits)
+
     def deltas(self, features: Tensor) -> Tensor:
         """(R, K, 4). A regressor with four outputs serves every class."""
         deltas: Tensor = self.regressor(features).float().unflatten(1, (-1, 4))
@@ -221,7 +225,7 @@ class TwoStage(nn.Module):
         for image in range(len(proposals)):
             own = (candidates & (rois[:, :1] == image)).nonzero()
             rows, labels = own.unbind(1)
-            rest = scores[rows, labels], labels, self.config.nms_iou, TOP_DETECTIONS
+            rest = self.ranks(logits)[rows, labels], labels, self.config.nms_iou, TOP_DETECTIONS
             pairs.append(own[best_of_each_group(boxes[rows, labels], *rest)])
         rows, labels = torch.cat(pairs).unbind(1)
         return Found(

@@ -129,7 +129,8 @@ def test_the_best_segment_is_the_patch_that_stands_out():
     features = rng.normal(size=64) + 0.2 * rng.normal(size=(20, 30, 64))
     features[4:12, 6:15] += 2 * rng.normal(size=64)
     boxes, scores = object_segments(features.astype(np.float32))
-    assert iou(boxes[0], np.array([6 / 30, 4 / 20, 15 / 30, 12 / 20])) > 0.99 and scores[0] > 0.5
+    assert iou(boxes[0], np.array([6 / 30, 4 / 20, 15 / 30, 12 / 20])) > 0.99
+    assert scores[0] > laptop().pseudo.pseudo_score
     assert len(object_segments(np.zeros((1, 2, 64), np.float32))[0]) == 0
 
 
