@@ -16,7 +16,7 @@ from models.config import Scoring
 from models.deformable_detr import DeformableDETR
 from models.o1o import O1O
 from util.batch import Batch
-from util.structures import Detections, Sample
+from util.structures import Array, Detections, Sample
 
 IMAGES = 1000
 DENSE_UNKNOWN_SCORE = 0.55  # about one unknown in a photograph
@@ -67,11 +67,16 @@ def calibrate(
         model.fit_threshold(unknown_scores)
     if not config.model.objectness:
         return
-    # Known first: the unknowns that are left depend on which known objects are shown.
-    for index, labels in enumerate((np.arange(model.known), np.array([unknown]))):
-        known_score = float(model.shown_scores[0]) if index else 0.0
-        kept = [worth_showing(own, known_score, 0, index * MOST_UNKNOWNS) for own in found]
+
+    def fitted_cut(labels: Array, known_score: float, most_unknowns: int) -> float:
+        kept = [worth_showing(own, known_score, 0, most_unknowns) for own in found]
         cut = best_cut(judge(samples, kept, model.known, unknown), labels)
-        model.shown_scores[index] = 0.5 if cut is None else cut
+        return 0.5 if cut is None else cut
+
+    # Known first: the unknowns that are left depend on which known objects are shown.
+    model.shown_scores[0] = fitted_cut(np.arange(model.known), 0, 0)
     if model.dense:  # its unknown score already estimates a precision, and pseudo-labels are rough
         model.shown_scores[1] = DENSE_UNKNOWN_SCORE
+    else:
+        known_score = float(model.shown_scores[0])
+        model.shown_scores[1] = fitted_cut(np.array([unknown]), known_score, MOST_UNKNOWNS)

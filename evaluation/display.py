@@ -9,7 +9,6 @@ from util.structures import Array, Detections
 SAME_CLASS_IOU = 0.6
 SAME_BOX_IOU = 0.9  # one object under two known names
 UNKNOWN_IOU = 0.4
-SPECK = 0.1  # of the largest unknown's area
 
 
 def worth_showing(
@@ -24,12 +23,7 @@ def worth_showing(
     unknown = np.flatnonzero(is_unknown & (found.scores >= unknown_score) & (found.scores > 0))
     overlaps = iou(found.boxes[unknown, None], found.boxes[known])
     unknown = unknown[(overlaps <= UNKNOWN_IOU).all(1)]
-    unknown = unknown[suppress(found.boxes[unknown], UNKNOWN_IOU)]
-    # Specks look unlike any larger known object, and would take every place.
-    areas = (found.boxes[unknown, 2:] - found.boxes[unknown, :2]).prod(1)
-    is_speck = areas < SPECK * areas.max(initial=0)
-    spare = is_speck & (is_speck.cumsum() > most_unknowns // 2)
-    unknown = unknown[np.argsort(spare, kind="stable")][:most_unknowns]
+    unknown = unknown[suppress(found.boxes[unknown], UNKNOWN_IOU)][:most_unknowns]
     return found.select(np.sort(np.concatenate([known, unknown])))
 
 

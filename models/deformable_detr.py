@@ -6,7 +6,6 @@ N layers, B images, Q queries, C channels, K known classes.
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.backbone import Normalize, build_backbone, padding_mask
@@ -25,7 +24,7 @@ from models.criterion import (
 from models.denoising import noised_queries, own_targets
 from models.dense import QUERIES_PER_TARGET, Cells, DenseQueries, Starts, assign, distinct
 from models.layers import MLP, PRIOR_LOGIT, classifier, logit
-from models.novelty import ClassDistance, looks, surroundings
+from models.novelty import ClassDistance, strangeness, unknown_probability
 from models.regions import iou
 from models.transformer import AnchorDecoder, Encoder, PointDecoder, clones
 from util.batch import Batch, Targets
@@ -35,10 +34,6 @@ from util.structures import ClassSplit
 Outputs = dict[str, Tensor]
 
 TOP_DETECTIONS, DUPLICATE_IOU = 100, 0.5
-# With dense queries, the log odds of an unknown object. They weigh the dense head's log fit, the
-# distance from the known classes, the likeness to the surroundings, the log objectness, and the
-# best known class's probability.
-EVIDENCE_WEIGHTS, EVIDENCE_BIAS, FARTHEST = (0.7, 6.0, -3.5, 1.5, -1.5), -0.6, 1.0
 
 
 class Decoded(NamedTuple):
@@ -163,7 +158,7 @@ class DeformableDETR(nn.Module):
             return self.losses(self.heads(decoded, boxes), targets, batch.target_share)
         (cells, starts, _), divisor = dense, loss_divisor(targets, batch.target_share)
         assigned = assign(starts.anchors, targets)
-        goals = goals_of(assigned, targets, self.classes.unknown, 2 * QUERIES_PER_TARGET * divisor)
+        goals = goals_of(assigned, targets, self.classes.unknown, QUERIES_PER_TARGET * divisor)
         quality = iou(to_corners(boxes.detach()), to_corners(goals.boxes)) * goals.matched
         losses = self.ordinary_losses(self.heads(decoded, boxes), goals._replace(quality=quality))
         return losses | self.dense.losses(cells, targets, divisor)
@@ -216,19 +211,11 @@ class DeformableDETR(nn.Module):
         count, logits = self.config.queries, outputs["class"]
         boxes = torch.cat([outputs["boxes"][:, :count], starts.anchors[:, count:]], 1)
         known = (starts.prior[..., :-1] * logits[..., : self.known].sigmoid()).sqrt()
-        evidence = []
-        for features, own in zip(
-            patches.permute(0, 2, 3, 1), to_corners(boxes) * cells.extent, strict=True
-        ):
-            distance = self.distance(core := looks(features, own)).amin(1).clamp(max=FARTHEST)
-            evidence.append(
-                torch.stack([distance, (core * surroundings(features, own)).sum(1)], -1)
-            )
-        return outputs | {
-            "boxes": boxes,
-            "class": torch.cat([logit(known), logits[..., self.known :]], -1),
-            "evidence": torch.cat([starts.prior[..., -1:].log(), torch.stack(evidence)], -1),
-        }
+        each = zip(patches.permute(0, 2, 3, 1), to_corners(boxes) * cells.extent, strict=True)
+        strange = torch.stack([strangeness(self.distance, *own) for own in each])
+        logits = torch.cat([logit(known), logits[..., self.known :]], -1)
+        fit = starts.prior[..., -1]
+        return outputs | {"boxes": boxes, "class": logits, "strange": strange, "fit": fit}
 
     def confidence(self, outputs: Outputs) -> Tensor:
         """(B, Q, K + 1): the probabilities as they were trained, with unknown last."""
@@ -241,28 +228,19 @@ class DeformableDETR(nn.Module):
             return self.confidence(outputs)
         # Ours: unknown is the part of a query's objectness that no known class accounts for.
         known = outputs["class"][..., : self.known].sigmoid()
-        if not self.dense:
-            unknown = outputs["objectness"].sigmoid() - known.amax(-1, keepdim=True)
-            return torch.cat([known, unknown.clamp(min=0)], -1)
-        signs = (
-            *outputs["evidence"].unbind(-1),
-            F.logsigmoid(outputs["objectness"][..., 0]),
-            known.amax(-1),
-        )
-        odds = torch.stack([w * sign for w, sign in zip(EVIDENCE_WEIGHTS, signs, strict=True)]).sum(
-            0
-        )
-        # The root lets unlikely unknowns outrank unlikely known objects, among the best 100.
-        return torch.cat([known, torch.sigmoid(odds + EVIDENCE_BIAS)[..., None] ** (1 / 3)], -1)
+        objectness, best = outputs["objectness"][..., 0].sigmoid(), known.amax(-1)
+        unknown = (objectness - best).clamp(min=0)
+        if self.dense:  # the root lets unlikely unknowns outrank unlikely known objects
+            evidence = outputs["strange"], outputs["fit"], objectness, best
+            unknown = unknown_probability(*evidence) ** (1 / 3)
+        return torch.cat([known, unknown[..., None]], -1)
 
     def select(self, outputs: Outputs, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
         """The best (query, label) pairs: corners as fractions of the image, scores, labels."""
         if scoring != "objectness":  # the further dense queries serve our scoring alone
             outputs = {name: x[:, : self.config.queries] for name, x in outputs.items()}
-        scores, count = (
-            self.scores(outputs, scoring).flatten(1),
-            max(TOP_DETECTIONS, self.config.queries),
-        )
+        scores = self.scores(outputs, scoring).flatten(1)
+        count = max(TOP_DETECTIONS, self.config.queries)
         scores, pairs = scores.topk(min(count * (4 if self.dense else 1), scores.shape[1]))
         queries, labels = pairs // (self.known + 1), pairs % (self.known + 1)
         boxes = to_corners(outputs["boxes"]).take_along_dim(queries[..., None], 1)

@@ -22,7 +22,7 @@ from util.batch import Targets
 
 BEST_CELLS = 10  # of an object, which learn its class
 SMALL_SIDE, SMALL_WIDTH = 4.5, 48  # the largest small object, in cells; its head's channels
-MATCH_IOU, QUERIES_PER_TARGET = 0.35, 4
+MATCH_IOU, QUERIES_PER_TARGET = 0.35, 8
 OTHER_QUERIES, SMALL_QUERIES = 100, 150  # at test time, for unknown objects
 
 

@@ -11,6 +11,9 @@ from models.layers import in_float32
 
 CORE = 0.7  # of a box's sides: its corners are mostly background
 SHRINKAGE, PRIOR_OBJECTS = 0.1, 10
+# At about twice the usual distance a box is of no known class. Farther says nothing more: bare
+# background is often farthest of all.
+FARTHEST = 0.6
 
 
 def _cells_in(features: Tensor, boxes: Tensor, scale: float, margin: float = 0) -> Tensor:
@@ -80,3 +83,18 @@ class ClassDistance(nn.Module):
             x, means = features @ self.whitening, self.means @ self.whitening
             squared = x.square().sum(1, keepdim=True) - 2 * x @ means.T + means.square().sum(1)
         return (squared.clamp(min=1e-6).log() / 2 - self.usual).clamp(-1, 3)
+
+
+def strangeness(distance: ClassDistance, features: Tensor, boxes: Tensor) -> Tensor:
+    """(N, 2): the log distance from the nearest class, and the likeness to the surroundings."""
+    core = looks(features, boxes)
+    nearest = distance(core).amin(1).clamp(max=FARTHEST)
+    return torch.stack([nearest, (core * surroundings(features, boxes)).sum(1)], -1)
+
+
+def unknown_probability(strange: Tensor, fit: Tensor, objectness: Tensor, known: Tensor) -> Tensor:
+    """From `strangeness`, both heads' estimates of the box's IoU, and the best known class's score.
+    The weights are a logistic regression's, on held-out training images."""
+    distance, likeness = strange.unbind(-1)
+    shape = 0.7 * fit.log() + 2.4 * objectness.log()
+    return torch.sigmoid(5.5 * distance - 3.5 * likeness + shape - 0.9 * known - 0.1)
