@@ -27,7 +27,8 @@ def get_parser() -> Parser:
 
 
 def job(command: OodCommand, *arguments: Any) -> None:
-    from engine.ood_jobs import evaluate_runs, run_method  # they need torch
+    from engine.ood_evaluate import evaluate_runs  # they need torch
+    from engine.ood_run import run_method
 
     (evaluate_runs if command.eval else run_method)(command, *arguments)
 

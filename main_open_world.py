@@ -26,7 +26,8 @@ def get_parser() -> Parser:
 
 
 def job(command: Command, *arguments: Any) -> None:
-    from engine.jobs import evaluate_tasks, run_task  # they need torch
+    from engine.evaluate_tasks import evaluate_tasks  # they need torch
+    from engine.run_task import run_task
 
     (evaluate_tasks if command.eval else run_task)(command, *arguments)
 

@@ -16,7 +16,7 @@ from engine.config import DetectorOptions
 from evaluation.results import write_detections
 from util.config import Parser, add_flags, override, require_positive
 from util.errors import UserError, one_line_errors
-from util.images import find_inputs
+from util.image_files import find_inputs
 from util.process import tune_allocators
 
 

@@ -58,10 +58,6 @@ class OodDataConfig(FolderConfig):
         require(self, "held_out", "from 0 to 0.5", lambda share: 0 <= share <= 0.5)
 
 
-def _split(names: tuple[str, ...], aliases: tuple[tuple[str, str], ...] = ()) -> ClassSplit:
-    return ClassSplit(names, names, (len(names),), tuple(a for a in aliases if a[1] in names))
-
-
 _VOC = (
     "person, bird, cat, cow, dog, horse, sheep, airplane, bicycle, boat, bus, car, motorcycle, "
     "train, bottle, chair, dining table, potted plant, couch, tv"
@@ -74,9 +70,9 @@ _BDD_ALIASES = (  # the 2018 release's names, and COCO's
     ("stop sign", "traffic sign"),
 )
 ID_CLASSES = {
-    "voc": _split(tuple(_VOC.split(", ")), tuple((voc, coco) for coco, voc in ALIASES)),
-    "bdd": _split(tuple(_BDD.split(", ")), _BDD_ALIASES),
-    "scenes": _split(CLASSES.names[: CLASSES.known(2)]),
+    "voc": ClassSplit.flat(_VOC.split(", "), aliases=[(voc, coco) for coco, voc in ALIASES]),
+    "bdd": ClassSplit.flat(_BDD.split(", "), aliases=_BDD_ALIASES),
+    "scenes": ClassSplit.flat(CLASSES.names[: CLASSES.known(2)]),
 }
 _PUBLISHED_COCO = {"voc": "ood_rm_overlap", "bdd": "ood_wrt_bdd_rm_overlap"}
 _COCO, _COCO_IMAGES = "coco/annotations/instances_val2017.json", "coco/val2017"
@@ -97,9 +93,9 @@ class OodBenchmark(DataFolder):
         names = [name for i, name in enumerate(self.all_classes.names) if i not in self.tuning]
         if not names:
             raise UserError("--tuning-classes names every class; leave some to train on")
-        classes = (
-            _split(tuple(names), self.all_classes.aliases) if self.tuning else self.all_classes
-        )
+        classes = self.all_classes
+        if self.tuning:
+            classes = ClassSplit.flat(names, aliases=classes.aliases)
         super().__init__(config, benchmark_name(config.benchmark), classes, downloading)
 
     def _id_classes(self, config: OodDataConfig) -> ClassSplit:

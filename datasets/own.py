@@ -12,7 +12,7 @@ from datasets.own_files import Catalogue, read_split
 from datasets.own_layout import Layout, find_layout
 from util.errors import UserError, nearest
 from util.files import digest
-from util.images import distinct_ids
+from util.image_files import distinct_ids
 from util.structures import UNGROUPED, UNKNOWN, ClassSplit, Sample, name_key, relabelled
 
 TEST_SHARE = 0.2  # of the images, if the dataset has no split of its own
@@ -35,7 +35,7 @@ class OwnDataset:
         self.classes = self._classes(layout, catalogue)
         self.tasks = len(layout.tasks) or 1
         for name, samples in self.splits.items():
-            self.splits[name] = relabelled(samples, catalogue.as_split(), self.classes)
+            self.splits[name] = relabelled(samples, ClassSplit.flat(catalogue.names), self.classes)
 
     def _mended(self, splits: dict[str, list[Sample]]) -> dict[str, list[Sample]]:
         """One sample for each image of a split, under an id that no other image has."""

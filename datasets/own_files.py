@@ -10,8 +10,8 @@ from datasets.voc import read_ids, read_voc
 from datasets.yolo import label_file, read_yolo
 from util.errors import UserError
 from util.files import read_json, read_lines
-from util.images import images_under
-from util.structures import ClassSplit, Sample, name_key
+from util.image_files import images_under
+from util.structures import Sample, name_key
 
 NAME_FILES = ("classes.txt", "obj.names", "classes.names")
 
@@ -31,9 +31,6 @@ class Catalogue:
             self._labels[name_key(name)] = len(self.names)
             self.names.append(" ".join(name.split()))
         return self._labels[name_key(name)]
-
-    def as_split(self) -> ClassSplit:
-        return ClassSplit(tuple(self.names), tuple(self.names), (len(self.names),))
 
 
 def child(folder: Path, *names: str) -> Path | None:

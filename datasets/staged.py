@@ -1,7 +1,7 @@
 """The benchmarks of SR-VAE's two hosts: class-incremental, and open-vocabulary detection."""
 
-from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Literal
 
 from datasets.coco import read_coco
@@ -26,6 +26,7 @@ COCO_NAMES = split_names(  # in order of category id, which is that of OCA's cla
     "refrigerator, book, clock, vase, scissors, teddy bear, hair drier, toothbrush"
 )
 COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
+_SPELLINGS = [pair for alias in ALIASES for pair in (alias, alias[::-1])]
 _NOVEL = split_names(
     "airplane, bus, cat, dog, cow, elephant, umbrella, tie, snowboard, skateboard, cup, knife, "
     "cake, couch, keyboard, sink, scissors"
@@ -47,23 +48,17 @@ def host_of(benchmark: str | None) -> Host:
     return "iod" if benchmark in INCREMENTAL else "oca" if benchmark in OPEN_VOCABULARY else "ood"
 
 
-def _split(*tasks: Sequence[str], ids: dict[str, int] | None = None) -> ClassSplit:
-    names = tuple(name for task in tasks for name in task)
-    aliases = tuple(pair for a in ALIASES for pair in (a, a[::-1]) if pair[1] in names)
-    numbers = tuple(ids[name] for name in names) if ids else ()
-    return ClassSplit(names, names, tuple(map(len, tasks)), aliases, ids=numbers)
-
-
 def staged_classes(benchmark: str) -> ClassSplit:
     """The old and the new classes; or the base, the novel, and those that only tags name."""
     if benchmark in INCREMENTAL:
         voc, old = benchmark.startswith("voc"), INCREMENTAL[benchmark]
         names = list(coco_classes("mowod").names[:20] if voc else CLASSES.names[:10])
-        return _split(names[:old], names[old:])
+        return ClassSplit.flat(names[:old], names[old:], aliases=_SPELLINGS)
     if benchmark.startswith("coco"):
         base = [name for name in COCO_NAMES if name not in _NOVEL + _UNSCORED]
-        return _split(base, _NOVEL, _UNSCORED, ids=dict(zip(COCO_NAMES, COCO_IDS, strict=True)))
-    return _split(_DRAWN_BASE, _DRAWN_NOVEL, [])
+        classes = ClassSplit.flat(base, _NOVEL, _UNSCORED, aliases=_SPELLINGS)
+        return replace(classes, ids=tuple(COCO_IDS[COCO_NAMES.index(n)] for n in classes.names))
+    return ClassSplit.flat(_DRAWN_BASE, _DRAWN_NOVEL, [])
 
 
 class StagedBenchmark(DataFolder):
@@ -88,6 +83,7 @@ class StagedBenchmark(DataFolder):
             self._parts[part] = self._present(found)
         return self._parts[part]
 
+    @cached_property
     def pool(self) -> list[Sample]:
         """Every training image, with every object but COCO's crowds."""
         samples = self._capped(sorted(self._images("train"), key=lambda s: s.id), "training")
@@ -97,12 +93,12 @@ class StagedBenchmark(DataFolder):
 
     def train(self, task: int) -> list[Sample]:
         """The images that show the task's classes, with those classes' boxes alone."""
-        samples = [sample.only(self.classes.introduced(task)) for sample in self.pool()]
+        samples = [sample.only(self.classes.introduced(task)) for sample in self.pool]
         return self._capped([sample for sample in samples if len(sample.labels)], f"stage {task}")
 
     def rehearsal(self, count: int) -> list[Sample]:
         """`count` images for each class, with all their boxes."""
-        pool, chosen = self.pool(), dict[str, Sample]()
+        pool, chosen = self.pool, dict[str, Sample]()
         for label in range(self.classes.unknown):
             showing = [s for s in pool if label in s.labels and s.id not in chosen]
             chosen |= {s.id: s for s in fixed_sample(showing, count, "rehearsal")}

@@ -30,6 +30,11 @@ class Curves:
         for name, value in values.items() if self.writer else ():
             self.writer.add_scalar(name, value, step)
 
+    def metrics(self, values: Mapping[str, Any], step: int) -> None:
+        """Those that are single numbers."""
+        numbers = {f"metrics/{k}": v for k, v in values.items() if isinstance(v, int | float)}
+        self.scalars(numbers, step)
+
     def picture(self, name: str, image: Image.Image, step: int) -> None:
         if self.writer:
             self.writer.add_image(name, np.array(image.convert("RGB")), step, dataformats="HWC")
@@ -42,7 +47,7 @@ class Curves:
 def read_losses(folder: Path) -> dict[str, dict[str, list[tuple[int, float]]]]:
     """Each training stage's curves, by the name of the loss."""
     curves = {}
-    for stage in ("proposals", "train", "replay"):
+    for stage in ("proposals", "train", "replay", "stage1", "stage2", "stage3"):
         if (run := folder / "tensorboard" / stage).is_dir():
             events = EventAccumulator(str(run), size_guidance={"scalars": 0}).Reload()
             curves[stage] = {

@@ -81,17 +81,17 @@ class _TwoStage:
         usable = self.model.usable_scores  # iOD and OCA have none
         pretrained = stored.config.model.backbone_weights.lower() != "none"
         wanted = options.scoring or ("distance" if pretrained else "energy")  # of a plain run's
-        self.scorings = [name for name in usable if name == wanted] or list(usable[-1:])
         if options.scoring and not usable:
             raise UserError(f"{stored.path} calls nothing unknown; drop --scoring")
         require_offered(options.scoring, usable, options.threshold is not None)
-        self.scoring = next(iter(self.scorings), None)
+        self.scoring = next((name for name in usable if name == wanted), (None, *usable)[-1])
         if options.names is not None and isinstance(self.model, OCA):
             self.classes = _take_vocabulary(self.model, options.names, stored, hardware)
         self.names = self.classes.names[: getattr(self.model, "known", self.model.classes)]
 
     def __call__(self, batch: Batch, sample: Sample, min_score: float | None) -> Detections:
-        (found,) = ood_detections(self.model, batch, [sample], self.classes, self.scorings)
+        names = [self.scoring] if self.scoring else []
+        (found,) = ood_detections(self.model, batch, [sample], self.classes, names)
         return shown_ood(found, self.model, self.scoring, min_score)
 
 
@@ -111,7 +111,7 @@ def _take_vocabulary(
             text_vectors(stored.provenance["encoder"], unseen, hardware)
         ).float()
     model.use_vocabulary(vectors)
-    return ClassSplit(names, names, (len(names),))
+    return ClassSplit.flat(names)
 
 
 class Detector:

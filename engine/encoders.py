@@ -11,7 +11,8 @@ from datasets.folder import fixed_sample
 from datasets.staged import StagedBenchmark
 from engine.appearance import crops_of, describe_boxes
 from engine.devices import Hardware
-from models.backbone import build_backbone, load_pretrained
+from models.backbone import build_backbone
+from models.pretrained import load_pretrained
 from util.boxes import iou
 from util.errors import UserError, first_line
 from util.images import read_image
@@ -65,7 +66,7 @@ class Examples:
         self.backbone, self.hardware = build_backbone("dinov2_small", 32), hardware
         load_pretrained(self.backbone, "dino", "--encoder")
         self.backbone.to(hardware.device).eval()
-        self.pool, self.split = benchmark.pool(), benchmark.classes
+        self.pool, self.split = benchmark.pool, benchmark.classes
 
     def classes(self, names: Sequence[str]) -> Array:
         """A class with no example keeps a vector of zeros."""
@@ -104,7 +105,7 @@ class Drawn:
 
 def open_encoder(name: str, benchmark: StagedBenchmark, hardware: Hardware) -> Encoder:
     if name == "drawn":
-        return Drawn(benchmark.pool(), benchmark.classes.names)
+        return Drawn(benchmark.pool, benchmark.classes.names)
     return Examples(benchmark, hardware) if name == "examples" else Clip(name, hardware)
 
 

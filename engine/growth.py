@@ -14,6 +14,7 @@ from engine.config import Config
 from engine.devices import Hardware
 from models.backbone import Backbone
 from models.deformable_detr import DeformableDETR
+from util.arrays import unit
 from util.distributed import agreed
 from util.images import read_image
 from util.structures import UNGROUPED, Array, ClassSplit, Sample
@@ -40,7 +41,7 @@ def grouped(
     if len(labels) > 2:
         backbone.to(hardware.device).eval()
         looks = np.stack([_look_of(label, samples, backbone, hardware) for label in labels])
-        tree = linkage(looks / np.linalg.norm(looks, axis=1, keepdims=True).clip(1e-6), "ward")
+        tree = linkage(unit(looks), "ward")
         groups = agreed(fcluster(tree, math.ceil(len(labels) ** 0.5), "maxclust").tolist())
     superclasses = list(classes.superclasses)
     for label, group in zip(labels, groups, strict=True):

@@ -22,6 +22,7 @@ from engine.infer import infer
 from engine.ood_config import OodConfig
 from engine.storage import load, save
 from models.oca import FIRST_REGION, FIRST_TAG, OCA
+from util.arrays import unit
 from util.batch import Batch
 from util.distributed import agreed, barrier, join_shards, my_shard
 from util.errors import UserError
@@ -33,10 +34,6 @@ REGIONS, CANDIDATES = 5, 32  # of the best proposals: to distil, and to choose p
 CAPTIONS = "coco/annotations/captions_train2017.json"
 
 
-def _unit(vectors: Array) -> Array:
-    return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-6))
-
-
 class Guide:
     """Made before any training, so that what is wrong with its inputs shows at once."""
 
@@ -44,7 +41,7 @@ class Guide:
         self.config, self.own = config, config.vocabulary
         self.benchmark, self.hardware = benchmark, hardware
         # From here on, no novel box exists.
-        self.images = [sample.only(benchmark.classes.introduced(1)) for sample in benchmark.pool()]
+        self.images = [sample.only(benchmark.classes.introduced(1)) for sample in benchmark.pool]
         self.tags = self._tags() if self.own.pis and not self.own.regions else {}
         for part in ("class_specific", "classagnostic_distilfeats") if self.own.regions else ():
             if not any(Path(str(self.own.regions), part).glob("*.pkl")):
@@ -79,7 +76,7 @@ class Guide:
         if self.own.tags:
             tags = read_tags(source := Path(self.own.tags), self.images, classes)
         elif self.benchmark.is_drawn:  # a drawn caption names every object, and places none
-            tags = {sample.id: set(sample.labels.tolist()) for sample in self.benchmark.pool()}
+            tags = {sample.id: set(sample.labels.tolist()) for sample in self.benchmark.pool}
         elif source.exists():
             tags = tags_of_captions(source, self.images, classes)
         else:
@@ -95,7 +92,7 @@ class Guide:
         if not len(boxes):
             return Guidance(boxes, embedded, boxes, tags)
         if self.embeds:
-            embedded = _unit(self.encoder.regions(sample, boxes))
+            embedded = unit(self.encoder.regions(sample, boxes))
             chosen = (self.vectors.vectors[tags] @ embedded.T).argmax(1)
         else:  # nothing can tell which is which, so every tag takes the largest, as in Detic
             chosen = np.full(len(tags), (boxes[:, 2:] - boxes[:, :2]).prod(1).argmax())
@@ -110,7 +107,7 @@ class Guide:
             )
 
         def propose(batch: Batch, samples: Sequence[Sample]) -> list[Guidance]:
-            maps = model.enhance(model.feature_maps(model.stages(batch)))
+            maps = model.enhanced_maps(batch)
             found = zip(samples, model.rpn.propose(model.rpn(maps), batch.sizes), strict=True)
             scale = np.tile(np.divide(samples[0].size, batch.sizes[0].tolist()), 2)
             return [self._from_proposals(s, boxes.cpu().numpy() * scale) for s, boxes in found]

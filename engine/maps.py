@@ -18,7 +18,8 @@ from models.geometry import load_estimator, picture_of_depth
 from util.distributed import barrier, my_shard
 from util.errors import UserError
 from util.files import atomic_write, cache_folder, digest, file_stamp
-from util.images import IMAGE_SUFFIXES, opened, read_image
+from util.image_files import IMAGE_SUFFIXES
+from util.images import opened, read_image
 from util.process import progress, say
 from util.structures import Array, Sample
 

@@ -1,6 +1,7 @@
 """An OOD run's evaluation stage: one pass over each set gives every score's metrics and figures."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,18 +15,18 @@ from engine.checkpoint import Checkpoint
 from engine.checks import check_images
 from engine.curves import Curves, read_losses
 from engine.devices import Hardware
+from engine.evaluations import Record, evaluated, images_key
 from engine.ood_config import OodConfig
 from engine.ood_detection import detect_all, shown_ood
-from engine.run_folder import FORMAT, evaluation_folder, images_key, read_record, versions
 from evaluation.figures import draw_images, plot_losses
 from evaluation.ood import Detected, Kept, evaluate_ood
-from evaluation.ood_figures import draw_panels, plot_histograms, plot_rocs, stack_pictures
+from evaluation.ood_figures import draw_panels, plot_histograms, plot_rocs
 from evaluation.results import write_detections
 from evaluation.separation import METRICS, Separation
 from models.sr_vae import SRVAE
 from models.two_stage import TwoStage
-from util.distributed import agreed
-from util.files import digest, read_json, write_json
+from util.arrays import spaced
+from util.files import write_json
 from util.process import is_first
 from util.structures import ClassSplit, Sample
 
@@ -60,10 +61,6 @@ def _described(images: ImageSet) -> dict[str, Any]:
     return listing(images.source, images.samples) | {"published": images.published}
 
 
-def _spaced(count: int) -> range:
-    return range(0, count, max(1, count // DRAWN_IMAGES))[:DRAWN_IMAGES]
-
-
 def _draw_panels(path: Path, model: SRVAE, samples: list[Sample], config: OodConfig) -> None:
     torch.manual_seed(config.run.seed)
     rows = []
@@ -86,13 +83,13 @@ def _draw(
     """Writes the figures, and returns each set's sheet of detections. The test set comes first."""
     figures, best, sheets = folder / "figures", model.usable_scores[-1], {}
     for name, (samples, found) in sets.items():
-        rows = _spaced(len(samples))
+        rows = spaced(len(samples), DRAWN_IMAGES)
         kept = [shown_ood(found[row], model, best) for row in rows]
         path = figures / f"detections-{name}.png"
         sheets[name] = draw_images(path, [samples[row] for row in rows], kept)
     test, *_ = sets.values()
     if isinstance(model, SRVAE):
-        drawn = [test.samples[row] for row in _spaced(len(test.samples))]
+        drawn = [test.samples[row] for row in spaced(len(test.samples), DRAWN_IMAGES)]
         _draw_panels(figures / "panels.png", model, drawn, config)
     if losses := read_losses(folder):
         plot_losses(figures / "losses.png", losses)
@@ -113,82 +110,63 @@ def _draw(
     return sheets
 
 
+def _measure(
+    checkpoint: Checkpoint[OodConfig],
+    config: OodConfig,
+    sets: TestSets,
+    hardware: Hardware,
+    folder: Path,
+) -> Record:
+    model = restore_ood_model(checkpoint, hardware.device)
+    hardware.place(model)
+    distinct = list({s.path: s for own in sets.all() for s in own.samples}.values())
+    seen = detect_all(model, distinct, checkpoint.classes, config.images, hardware, "evaluating")
+    if not is_first():
+        return {}
+    by_path = {sample.path: found for sample, found in zip(*seen, strict=True)}
+
+    def detected(images: ImageSet) -> Detected:
+        return Detected(images.samples, [by_path[sample.path] for sample in images.samples])
+
+    test, mixed = detected(sets.test), sets.mixed and detected(sets.mixed)
+    ood = {name: detected(own) for name, own in sets.ood.items()}
+    cuts = dict(zip(model.score_names, model.score_cuts.tolist(), strict=True))
+    stored = {str(n): cuts[n] if cuts[n] > -torch.inf else None for n in model.usable_scores}
+    metrics = evaluate_ood(test, ood, mixed, stored)
+
+    for name, own in {"": test, **{f"-{name}": own for name, own in ood.items()}}.items():
+        images = ((s.id, s.path.name, found) for s, found in zip(*own, strict=True))
+        write_detections(folder / f"detections{name}.json", images)
+    drawn = {"id-test": test} | ood | ({"mixed": mixed} if mixed else {})
+    with Curves(folder, "evaluation") as curves:
+        for name, page in _draw(folder, model, drawn, metrics, config).items():
+            curves.picture(f"detections/{name}", page, 1)
+        numbers = {"metrics/map": metrics["map"]} | {
+            f"{metric}/{score}/{name}": own[metric]
+            for score, by_set in metrics["ood"].items()
+            for name, own in by_set.items()
+            for metric in METRICS
+        }
+        curves.scalars({k: v for k, v in numbers.items() if v is not None}, 1)
+
+    record: Record = {"benchmark": benchmark_name(config.data.benchmark), "subset": sets.is_partial}
+    record |= _described(sets.test) | metrics
+    record["ood"] = {  # a score that could not be fitted is there too, as undefined
+        name: metrics["ood"].get(name, dict.fromkeys(ood, dict.fromkeys(METRICS)))
+        for name in model.score_names
+    }
+    record["ood_sets"] = {name: _described(own) for name, own in sets.ood.items()}
+    record["mixed_set"] = sets.mixed and _described(sets.mixed)
+    return record | {"stored": {"theta": float(model.confidence_cut), "gamma": stored}}
+
+
 def evaluate_run(
     checkpoint: Checkpoint[OodConfig],
     config: OodConfig,
     sets: TestSets,
     hardware: Hardware,
     folder: Path,
-) -> tuple[dict[str, Any], Path]:
-    """The metrics, and the folder that holds them. The same evaluation is never run twice."""
-    hardware = hardware.for_weights(checkpoint.provenance)
-    sizes = config.images.short_side, config.images.long_side
-    data = [images_key(own.samples) for own in sets.all()], list(sets.ood)
-    key = digest([checkpoint.digest, sizes, data, hardware.precision])
-    folder = evaluation_folder(folder, checkpoint.path, key)
-    if agreed((folder / "metrics.json").exists()):
-        return read_record(folder / "metrics.json"), folder
-
-    model = restore_ood_model(checkpoint, hardware.device)
-    hardware.place(model)
-    distinct = list({s.path: s for own in sets.all() for s in own.samples}.values())
-    seen = detect_all(model, distinct, checkpoint.classes, config.images, hardware, "evaluating")
-    by_path = {sample.path: found for sample, found in zip(*seen, strict=True)}
-
-    def detected(images: ImageSet) -> Detected:
-        return Detected(images.samples, [by_path[sample.path] for sample in images.samples])
-
-    record: dict[str, Any] = {}
-    if is_first():
-        test, mixed = detected(sets.test), sets.mixed and detected(sets.mixed)
-        ood = {name: detected(own) for name, own in sets.ood.items()}
-        cuts = dict(zip(model.score_names, model.score_cuts.tolist(), strict=True))
-        stored = {str(n): cuts[n] if cuts[n] > -torch.inf else None for n in model.usable_scores}
-        metrics = evaluate_ood(test, ood, mixed, stored)
-        record = {"format": FORMAT, "method": config.model.method}
-        record |= {"benchmark": benchmark_name(config.data.benchmark), "subset": sets.is_partial}
-        record |= _described(sets.test) | metrics
-        record["ood"] = {  # a score that could not be fitted is there too, as undefined
-            name: metrics["ood"].get(name, dict.fromkeys(ood, dict.fromkeys(METRICS)))
-            for name in model.score_names
-        }
-        record["ood_sets"] = {name: _described(own) for name, own in sets.ood.items()}
-        record["mixed_set"] = sets.mixed and _described(sets.mixed)
-        record["stored"] = {"theta": float(model.confidence_cut), "gamma": stored}
-        record["evaluation"] = {"key": key, "short_side": sizes[0], "versions": versions()}
-        record["evaluation"]["precision"] = hardware.precision
-        record["training"] = checkpoint.provenance
-
-        for name, own in {"": test, **{f"-{name}": own for name, own in ood.items()}}.items():
-            images = ((s.id, s.path.name, found) for s, found in zip(*own, strict=True))
-            write_detections(folder / f"detections{name}.json", images)
-        drawn = {"id-test": test} | ood | ({"mixed": mixed} if mixed else {})
-        with Curves(folder, "evaluation") as curves:
-            for name, page in _draw(folder, model, drawn, metrics, config).items():
-                curves.picture(f"detections/{name}", page, 1)
-            numbers = {"metrics/map": metrics["map"]} | {
-                f"{metric}/{score}/{name}": own[metric]
-                for score, by_set in metrics["ood"].items()
-                for name, own in by_set.items()
-                for metric in METRICS
-            }
-            curves.scalars({k: v for k, v in numbers.items() if v is not None}, 1)
-        write_json(folder / "metrics.json", record, indent=1)  # last: it vouches for the rest
-    return agreed(record), folder
-
-
-def compare_runs(runs: Mapping[str, Path], figures: Path) -> None:
-    """Every run's ROC curves in one plot, and its detections beside the others'."""
-    rocs: dict[str, dict[str, list[float]]] = {}
-    pictures: dict[str, dict[str, Path]] = {}
-    for title, folder in sorted(runs.items(), key=lambda item: item[0] != "plain"):
-        path = folder / "figures" / "roc.json"
-        for name, curves in (read_json(path) if path.exists() else {}).items():
-            named = curves if len(curves) > 1 else dict(zip([title], curves.values(), strict=True))
-            rocs.setdefault(name, {}).update(named)
-        for picture in sorted(folder.glob("figures/detections-*.png")):
-            pictures.setdefault(picture.name, {})[title] = picture
-    if rocs:
-        plot_rocs(figures / "roc.png", rocs)
-    for name, by_title in pictures.items():
-        stack_pictures(figures / name, by_title)
+) -> tuple[Record, Path]:
+    measure = partial(_measure, checkpoint, config, sets)
+    inputs = [images_key(own.samples) for own in sets.all()], list(sets.ood)
+    return evaluated(measure, inputs, checkpoint, config.images, hardware, folder)

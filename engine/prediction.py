@@ -11,7 +11,8 @@ from engine.detector import Detector
 from engine.discover import Discovery
 from util.draw import save_picture
 from util.errors import UserError
-from util.images import VIDEO_SUFFIXES, read_image
+from util.image_files import VIDEO_SUFFIXES
+from util.images import read_image
 from util.process import progress
 from util.structures import UNKNOWN, Detections
 

@@ -24,9 +24,9 @@ from engine.maps import cue_pictures, geometry_source
 from engine.storage import load, save
 from engine.train import derived_seed, fit
 from evaluation.figures import draw_pseudo_labels
-from models.backbone import load_pretrained
 from models.deformable_detr import DeformableDETR
 from models.geometry import STATISTICS
+from models.pretrained import load_pretrained
 from models.proposals import ProposalNetwork
 from models.segments import object_segments
 from util.batch import Batch

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,17 +18,16 @@ from engine.checks import check_images
 from engine.config import Config
 from engine.curves import Curves, read_losses
 from engine.devices import Hardware
+from engine.evaluations import Record, evaluated, images_key
 from engine.infer import infer, to_detections
-from engine.run_folder import FORMAT, evaluation_folder, images_key, read_record, versions
 from evaluation.figures import draw_across_tasks, draw_images, plot_embeddings, plot_losses
 from evaluation.open_world import evaluate
 from evaluation.results import as_written, read_detections, write_detections
 from models.deformable_detr import DeformableDETR
 from models.o1o import O1O
+from util.arrays import spaced
 from util.batch import Batch
-from util.distributed import agreed
 from util.errors import UserError
-from util.files import digest, write_json
 from util.process import is_first
 from util.structures import UNKNOWN, Array, Detections, Sample, relabelled
 
@@ -91,7 +91,7 @@ def _draw(
 ) -> Any:
     """Writes the figures, and returns the sheet of detections."""
     figures, classes, scoring = folder / "figures", model.classes, config.evaluation.scoring
-    rows = range(0, len(samples), max(1, len(samples) // DRAWN_IMAGES))[:DRAWN_IMAGES]
+    rows = spaced(len(samples), DRAWN_IMAGES)
     drawn, found = [samples[row] for row in rows], [seen[row].by_scoring[scoring] for row in rows]
     draw_images(figures / "top10.png", drawn, [own.select(slice(10)) for own in found])
     labels = np.concatenate([own.labels for own in seen])
@@ -121,66 +121,53 @@ def _draw(
     return draw_images(figures / "detections.png", drawn, kept)
 
 
+def _measure(
+    checkpoint: Checkpoint[Config],
+    config: Config,
+    benchmark: Benchmark,
+    samples: list[Sample],
+    hardware: Hardware,
+    folder: Path,
+) -> Record:
+    task, settings = checkpoint.task, config.evaluation
+    model = restore_model(checkpoint, config, hardware.device)
+    hardware.place(model)
+    seen = _look(model, samples, config, hardware)
+    if not is_first():
+        return {}
+    built_in, taught = not is_own(config.data.benchmark), benchmark.classes != checkpoint.classes
+    by_scoring = {}
+    for scoring in model.scorings:
+        found = [as_written(own.by_scoring[scoring]) for own in seen]
+        by_scoring[scoring] = evaluate(samples, found, model.classes, task, built_in and not taught)
+    metrics = by_scoring[settings.scoring]
+
+    images = {
+        s.id: (s.id, s.path.name, own.by_scoring[settings.scoring])
+        for s, own in zip(samples, seen, strict=True)
+    }
+    write_detections(folder / "detections.json", images.values())
+    with Curves(folder, "evaluation") as curves:
+        curves.picture("detections", _draw(folder, samples, seen, model, config, task), task)
+        curves.metrics(metrics, task)
+
+    record = benchmark.describe(samples, settings.eval_on, settings.test_list == "repeats")
+    record["list"] += " with taught classes" if built_in and taught else ""
+    threshold = float(model.threshold) if isinstance(model, O1O) else None
+    used = {"by_scoring": by_scoring, "evaluation": asdict(settings) | {"threshold": threshold}}
+    return {"task": task} | record | metrics | used
+
+
 def evaluate_task(
     checkpoint: Checkpoint[Config],
     config: Config,
     benchmark: Benchmark,
     hardware: Hardware,
     folder: Path,
-) -> tuple[dict[str, Any], Path]:
-    """The metrics, and the folder that holds them. The same evaluation is never run twice."""
-    task, settings = checkpoint.task, config.evaluation
-    samples = evaluation_samples(benchmark, config, task)
+) -> tuple[Record, Path]:
+    samples = evaluation_samples(benchmark, config, checkpoint.task)
     samples = relabelled(samples, benchmark.classes, checkpoint.classes)
-    published = not is_own(config.data.benchmark) and benchmark.classes == checkpoint.classes
     check_images(samples)
-    hardware = hardware.for_weights(checkpoint.provenance)
-    sizes = config.images.short_side, config.images.long_side
-    key = digest(
-        [checkpoint.digest, task, settings, sizes, images_key(samples), hardware.precision]
-    )
-    folder = evaluation_folder(folder, checkpoint.path, key)
-    if agreed((folder / "metrics.json").exists()):
-        return read_record(folder / "metrics.json"), folder
-
-    model = restore_model(checkpoint, config, hardware.device)
-    hardware.place(model)
-    seen = _look(model, samples, config, hardware)
-    record: dict[str, Any] = {}
-    if is_first():
-        by_scoring = {
-            scoring: evaluate(
-                samples,
-                [as_written(s.by_scoring[scoring]) for s in seen],
-                model.classes,
-                task,
-                published,
-            )
-            for scoring in model.scorings
-        }
-        record = {"format": FORMAT, "method": config.model.method, "task": task}
-        record |= benchmark.describe(samples, settings.eval_on, settings.test_list == "repeats")
-        if not published and not is_own(config.data.benchmark):
-            record["list"] += " with taught classes"
-        record |= by_scoring[settings.scoring] | {"by_scoring": by_scoring}
-        record["evaluation"] = asdict(settings) | {
-            "key": key,
-            "threshold": float(model.threshold) if isinstance(model, O1O) else None,
-            "short_side": config.images.short_side,
-            "precision": hardware.precision,
-            "versions": versions(),
-        }
-        record["training"] = checkpoint.provenance
-        images = {
-            s.id: (s.id, s.path.name, own.by_scoring[settings.scoring])
-            for s, own in zip(samples, seen, strict=True)
-        }
-        write_detections(folder / "detections.json", images.values())
-        with Curves(folder, "evaluation") as curves:
-            curves.picture("detections", _draw(folder, samples, seen, model, config, task), task)
-            numbers = {
-                k: v for k, v in by_scoring[settings.scoring].items() if isinstance(v, int | float)
-            }
-            curves.scalars({f"metrics/{name}": value for name, value in numbers.items()}, task)
-        write_json(folder / "metrics.json", record, indent=1)  # last: it vouches for the rest
-    return agreed(record), folder
+    measure = partial(_measure, checkpoint, config, benchmark, samples)
+    inputs = checkpoint.task, config.evaluation, images_key(samples)
+    return evaluated(measure, inputs, checkpoint, config.images, hardware, folder)

@@ -1,6 +1,7 @@
 """A run's folder: who may write to it, and whether it holds the run that was asked for."""
 
 import platform
+import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,15 +13,16 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from datasets.folder import list_digest
+from engine.checkpoint import C, Checkpoint, open_checkpoint
 from engine.config import Config
 from engine.devices import Hardware
 from engine.ood_config import OodConfig
 from oddspot import __version__
 from util.distributed import agreed, barrier, gather, world_size
 from util.errors import UserError
-from util.files import digest, read_json, write_json
+from util.files import read_json, write_json
 from util.process import is_first, say
-from util.structures import Sample, annotation_digest
+from util.structures import Sample
 
 FORMAT = 1  # of config.json and metrics.json, and so of the folder
 
@@ -58,21 +60,6 @@ def other_evaluation(folder: Path, key: str) -> Path:
     return folder / f"eval-{key[:8]}"
 
 
-def evaluation_folder(folder: Path, checkpoint: Path, key: str) -> Path:
-    """A run's folder holds its own first evaluation; any other gets a folder inside it."""
-    if (folder / "metrics.json").exists():
-        fits = read_record(folder / "metrics.json")["evaluation"]["key"] == key
-    else:
-        own = checkpoint.resolve().parent == folder.resolve()
-        fits = own or not (folder / "config.json").exists()
-    return agreed(folder if fits else other_evaluation(folder, key))
-
-
-def images_key(samples: list[Sample]) -> tuple[str, str]:
-    """Changes with the annotations and the image files, but not when they move."""
-    return annotation_digest(samples), digest(sample.path.stat().st_size for sample in samples)
-
-
 def versions() -> dict[str, str]:
     libraries = {name: version(name) for name in ("torch", "torchvision", "numpy", "pillow")}
     return {"oddspot": __version__, "python": platform.python_version()} | libraries
@@ -98,6 +85,18 @@ def tidy(folder: Path) -> Path:
     if is_first():
         shutil.rmtree(folder / "stages", ignore_errors=True)
     return folder
+
+
+def finished(checkpoint: Checkpoint[C]) -> Checkpoint[C]:
+    """Saves it, and gives every process what was saved."""
+    if is_first():
+        checkpoint.save()
+    return open_checkpoint(tidy(checkpoint.path.parent))
+
+
+def say_where(folder: Path) -> None:
+    say(f"Results: {folder}    Pictures: {folder / 'figures'}")
+    say(f"Curves: tensorboard --logdir {shlex.quote(str(folder / 'tensorboard'))}")
 
 
 def _start_afresh(folder: Path, identity: dict[str, Any]) -> None:

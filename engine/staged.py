@@ -2,7 +2,6 @@
 one in the run's folder, and the others in `stage<N>/` inside it."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +19,13 @@ from engine.ood_fitting import fit_confidence
 from engine.run_folder import claim, tidy, training_record
 from engine.train import Source, fit
 from engine.warp import Stores
-from models.backbone import load_pretrained
 from models.iod import IOD
 from models.oca import OCA
+from models.pretrained import load_pretrained
 from util.distributed import agreed, barrier
 from util.errors import UserError
 from util.process import is_first, say
-from util.structures import Sample, annotation_digest
+from util.structures import Sample, annotation_digest, relocated
 
 THRESHOLD_IMAGES = 200
 FLAGS = {1: "batch-size", 2: "second-batch-size", 3: "third-batch-size"}
@@ -95,13 +94,15 @@ def train_stages(
     paths = {stage: folder / f"stage{stage}" / FILE_NAME for stage in stages[:-1]}
     paths[stages[-1]] = folder / FILE_NAME
     guide = Guide(config, benchmark, hardware) if host_of(benchmark.name) == "oca" else None
-    images = guide.images if guide else benchmark.pool()
+    images = guide.images if guide else benchmark.pool
     identity = training_settings(config) | {"training_annotations": annotation_digest(images)}
     identity |= (guide.identity if guide else {}) | {"starting_weights": start and start.digest}
     if claim(folder, identity):
         paths = {stage: path for stage, path in paths.items() if agreed(path.exists())}
     batches = {FLAGS[stage]: config.schedule(stage).batch_size for stage in stages}
-    require_batches(batches | ({"caption-batch": config.vocabulary.caption_batch} if guide else {}))
+    if guide and 3 in stages:
+        batches["caption-batch"] = config.vocabulary.caption_batch
+    require_batches(batches)
     if guide and start and start.provenance["encoder"] != guide.vectors.encoder:
         raise UserError(
             f"{start.path} learnt vectors of {start.provenance['encoder']}, not of "
@@ -124,10 +125,7 @@ def train_stages(
                 load_pretrained(model.backbone, config.model.backbone_weights, "--backbone-weights")
             hardware.place(model)
             model.enter(stage)
-            moved = {sample.id: sample.path for sample in images}
-            stored = [
-                replace(s, path=moved.get(s.id, s.path)) for s in (start and start.exemplars) or []
-            ]
+            stored = relocated((start and start.exemplars) or [], images)
             check_images(stored)
             if isinstance(model, IOD):
                 samples, stored = _iod_stage(model, config, benchmark, stored, hardware, folder)

@@ -20,10 +20,10 @@ from engine.optimisation import Moments
 from engine.pseudo_labelling import add_pseudo_labels, given_proposals, make_proposals
 from engine.replay import select_exemplars
 from engine.report import evaluation_samples
-from engine.run_folder import claim, tidy, training_record
+from engine.run_folder import claim, finished, tidy, training_record
 from engine.train import fit
-from models.backbone import load_pretrained
 from models.deformable_detr import DeformableDETR
+from models.pretrained import load_pretrained
 from util.config import to_flat_dict
 from util.distributed import agreed
 from util.files import read_lines, write_text
@@ -97,11 +97,9 @@ def train_task(
     # 5. Thresholds
     calibrate(model, labelled, config, hardware)
 
-    if is_first():
-        record = provenance(config, schedule.batch_size, samples, hardware)
-        state = model.state_dict(), moments, replay, record
-        Checkpoint(folder / FILE_NAME, config, flags, classes, task, *state).save()
-    return load_checkpoint(tidy(folder))
+    record = provenance(config, schedule.batch_size, samples, hardware)
+    state = model.state_dict(), moments, replay, record
+    return finished(Checkpoint(folder / FILE_NAME, config, flags, classes, task, *state))
 
 
 def task_identity(

@@ -23,7 +23,7 @@ from engine.devices import Hardware
 from engine.infer import infer, to_detections
 from engine.replay import select_exemplars
 from engine.report import evaluation_samples
-from engine.run_folder import claim, tidy
+from engine.run_folder import claim, finished, tidy
 from engine.storage import load, save
 from engine.task import provenance, starting_model, task_identity
 from engine.train import fit
@@ -33,7 +33,15 @@ from util.boxes import iou
 from util.distributed import agreed
 from util.errors import UserError
 from util.process import is_first, say
-from util.structures import ClassSplit, Detections, Sample, from_records, relabelled, to_records
+from util.structures import (
+    ClassSplit,
+    Detections,
+    Sample,
+    from_records,
+    relabelled,
+    relocated,
+    to_records,
+)
 
 SAME_OBJECT_IOU = 0.4
 
@@ -72,8 +80,7 @@ def _exemplars(start: Checkpoint[Config], benchmark: Benchmark) -> list[Sample]:
     exemplars = start.exemplars
     if not all(sample.path.exists() for sample in exemplars):  # the dataset may have moved
         moved = benchmark.earlier_images([s.id for s in exemplars], benchmark.tasks, False)
-        paths = {sample.id: sample.path for sample in moved}
-        exemplars = [replace(s, path=paths.get(s.id, s.path)) for s in exemplars]
+        exemplars = relocated(exemplars, moved)
     if missing := [sample.path for sample in exemplars if not sample.path.exists()]:
         raise UserError(f"the exemplar {missing[0]} does not exist; restore it, or add --no-replay")
     return exemplars
@@ -185,10 +192,8 @@ def teach(
     kept = set(select_exemplars(model, labelled[: len(given)], ids, task, config, hardware))
     calibrate(model, labelled, config, hardware)
 
-    if is_first():
-        record = provenance(config, config.train_later.batch_size, given, hardware)
-        record |= {"cue": "the earlier detector", "geometry": "none", "taught": lesson.name}
-        unused = [] if exemplars else relabelled(start.exemplars or [], start.classes, classes)
-        state = model.state_dict(), moments, unused + [s for s in labelled if s.id in kept], record
-        Checkpoint(folder / FILE_NAME, config, flags, model.classes, task, *state).save()
-    return load_checkpoint(tidy(folder))
+    record = provenance(config, config.train_later.batch_size, given, hardware)
+    record |= {"cue": "the earlier detector", "geometry": "none", "taught": lesson.name}
+    unused = [] if exemplars else relabelled(start.exemplars or [], start.classes, classes)
+    state = model.state_dict(), moments, unused + [s for s in labelled if s.id in kept], record
+    return finished(Checkpoint(folder / FILE_NAME, config, flags, model.classes, task, *state))

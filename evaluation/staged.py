@@ -20,7 +20,7 @@ TITLES = {
     },
     "oca": {"ap_novel": "AP novel", "ap_base": "AP base", "ap_all": "AP"},
 }
-SETTINGS = ("voc-10+10", "voc-15+5", "voc-19+1")
+SETTINGS = ("voc-10+10", "voc-15+5", "voc-19+1")  # the published table's columns
 
 
 def _mean(ap: Mapping[int, float], labels: range) -> float | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from evaluation.published import TABLE_1
 from util.files import write_text
+from util.process import is_first, say
 
 Table = list[list[str]]  # the first row is the header
 
@@ -51,7 +52,6 @@ def metrics_table(rows: Mapping[str, Mapping[str, Any]], corner: str = "") -> Ta
 
 def spread_table(rows: Mapping[str, Sequence[Mapping[str, Any]]]) -> Table:
     names = ("unknown_recall", "map_both", "unknown_recall_at_10", "unknown_ap")
-
     table = [["", "Seeds", *(TITLES[name] for name in names)]]
     for title, runs in rows.items():
         table.append([title, str(len(runs)), *(spread([run[n] for run in runs]) for n in names)])
@@ -95,6 +95,10 @@ def caption(record: Mapping[str, Any]) -> str:
     )
 
 
+def scoring_of(record: Mapping[str, Any]) -> str:
+    return f"{record['evaluation']['scoring']} scoring"
+
+
 def markdown(table: Table) -> str:
     widths = [max(3, *map(len, column)) for column in zip(*table, strict=True)]
     rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
@@ -127,3 +131,13 @@ def write_table(stem: Path, table: Table, note: str) -> None:
     write_text(stem.with_suffix(".csv"), sheet.getvalue())
     write_text(stem.with_suffix(".md"), f"{note}\n\n{markdown(table)}\n")
     write_text(stem.with_suffix(".tex"), f"% {' '.join(note.split())}\n{_latex(table)}\n")
+
+
+def show_tables(folder: Path, tables: Mapping[str, Table], note: str, after: list[str]) -> None:
+    """Print each, and write it under its name."""
+    say(f"\n{note}")
+    for name, table in tables.items():
+        say(f"\n{markdown(table)}")
+        if is_first():
+            write_table(folder / name, table, note)
+    say("\n".join([*after, "", f"Tables: {folder / next(iter(tables))}.md, .csv and .tex"]))

@@ -1,7 +1,6 @@
 """Backbones: 8-bit images to feature maps, finest first."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,17 +10,16 @@ from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
 from models.config import BackboneName
-from models.dinov2 import PATCH, PatchFeatures, Sizes, timm_name
+from models.dinov2 import PATCH, PatchFeatures, Sizes
 from models.layers import Linear, convolve
 from util.batch import Batch
-from util.errors import UserError, first_line
+from util.errors import UserError
 
 Statistics = tuple[tuple[float, float, float], tuple[float, float, float]]  # mean, deviation
 Taps = list[Tensor] | None
 
 RGB_STATISTICS: Statistics = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
 CHANNEL_DROPOUT = 0.1  # of frozen features, which few views leave easy to learn by heart
-DINO_URL = "https://dl.fbaipublicfiles.com/dino/dino_resnet50_pretrain/dino_resnet50_pretrain.pth"
 
 
 def padding_mask(batch: Batch) -> Tensor:
@@ -238,42 +236,3 @@ def build_backbone(
         if parameter.ndim == 4:
             parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
     return backbone
-
-
-def _fetch(source: str) -> dict[str, Tensor]:
-    from huggingface_hub import hf_hub_download
-    from safetensors.torch import load_file
-
-    if source == "dino":
-        return torch.hub.load_state_dict_from_url(DINO_URL, map_location="cpu", weights_only=True)
-    path = Path(source)
-    if not path.exists() and path.suffix not in (".pth", ".pt", ".bin", ".safetensors"):
-        path = Path(hf_hub_download(source, "model.safetensors"))
-    if path.suffix == ".safetensors":
-        return load_file(path)
-    return dict(torch.load(path, map_location="cpu", weights_only=True))
-
-
-def load_pretrained(backbone: Backbone, source: str, flag: str) -> None:
-    """Fill it from weights under torchvision's or timm's names. `flag` is what chose them."""
-    if source.lower() == "none":
-        return
-    network: nn.Module = backbone.body if isinstance(backbone, ResNet) else backbone
-    if isinstance(backbone, Dinov2):
-        network = backbone.body.vit
-        source = f"timm/{timm_name(backbone.name)}.lvd142m" if source == "dino" else source
-    try:
-        weights = _fetch(source)
-    except Exception as error:  # the hub, the network and two file formats each have their own
-        raise UserError(
-            f"cannot get the backbone weights {source} ({first_line(error)}); pass {flag} "
-            "with a hub name, a file, or none"
-        ) from error
-    weights = {key: value for key, value in weights.items() if not key.startswith("fc.")}
-    try:
-        network.load_state_dict(weights)
-    except RuntimeError as error:
-        raise UserError(
-            f"{source} holds weights of another network than this backbone; pass {flag} with "
-            "weights of the same network under torchvision's or timm's names, or none"
-        ) from error

@@ -82,7 +82,7 @@ class IOD(C4):
     def distillation(self, teacher: "IOD", batch: Batch, run: Pass) -> tuple[Tensor, ...]:
         """L_feat, L_logit and L_delta. The teacher's head reads the student's pooled features."""
         with torch.no_grad():
-            (maps,) = teacher.enhance(teacher.feature_maps(teacher.stages(batch)))
+            (maps,) = teacher.enhanced_maps(batch)
             _, features = teacher.box_head(run.pooled)
             logits, deltas = teacher.classify(features), teacher.deltas(features)[:, 0]
         return (

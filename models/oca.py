@@ -43,9 +43,8 @@ def _two_layers(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 def _rois(targets: Targets, first: int, end: float) -> tuple[Tensor, Tensor]:
     """The targets whose labels lie in a range, as RoIs, and their labels less `first`."""
     chosen = targets.valid & (targets.labels >= first) & (targets.labels < end)
-    return torch.cat([chosen.nonzero()[:, :1], targets.boxes[chosen]], 1), targets.labels[
-        chosen
-    ] - first
+    rois = torch.cat([chosen.nonzero()[:, :1], targets.boxes[chosen]], 1)
+    return rois, targets.labels[chosen] - first
 
 
 class OCA(C4):
@@ -90,9 +89,8 @@ class OCA(C4):
     def class_logits(self, features: Tensor) -> Tensor:
         """(R, K): 50·cos(e, t_k)."""
         if self.transferring:  # e = W_P·x + skip(x)
-            embedded = F.linear(features, self.transfer(self.projection.weight)) + self.skip(
-                features
-            )
+            transferred = self.transfer(self.projection.weight)
+            embedded = F.linear(features, transferred) + self.skip(features)
         else:
             embedded = self.projection(features)
         with in_float32(features):
@@ -117,7 +115,7 @@ class OCA(C4):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         targets = batch.targets
         if batch.captioned:
-            maps = self.enhance(self.feature_maps(self.stages(batch)))
+            maps = self.enhanced_maps(batch)
             rois, tags = _rois(targets, FIRST_TAG, FIRST_REGION)
             logits = self.class_logits(self.box_head(self.pool(maps, rois))[1])
             loss = tag_loss(logits, tags, rois[:, 0], len(batch.images))

@@ -6,6 +6,7 @@ from scipy import ndimage
 from scipy.special import expit
 
 from models.novelty import looks, surroundings
+from util.arrays import unit
 from util.boxes import suppress
 from util.structures import Array
 
@@ -22,10 +23,6 @@ def _principal(cells: Array) -> Array:
     return np.asarray(cells @ np.linalg.qr(cells.T @ (cells @ axes))[0])
 
 
-def _unit(vectors: Array) -> Array:
-    return np.asarray(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-6))
-
-
 def _foreground(features: Array) -> Array:
     """(h, w) mask. It starts at the cells least like the border, and grows to those like them."""
     border = np.concatenate([features[0], features[-1], features[1:-1, 0], features[1:-1, -1]])
@@ -33,13 +30,13 @@ def _foreground(features: Array) -> Array:
     mask = likeness < likeness.min() + 0.3 * np.ptp(likeness)
     for _ in range(2):
         if mask.any() and not mask.all():
-            mask = features @ (_unit(features[mask].mean(0)) - _unit(features[~mask].mean(0))) > 0
+            mask = features @ (unit(features[mask].mean(0)) - unit(features[~mask].mean(0))) > 0
     return np.asarray(mask)
 
 
 def foreground_boxes(features: Array) -> Array:
     """From an (h, w, C) map: each patch of foreground's corners, as fractions."""
-    mask = _foreground(_unit(features))
+    mask = _foreground(unit(features))
     patches = ndimage.label(mask)[0]
     sizes = np.bincount(patches.ravel())[1:]
     boxes = np.array([[x.start, y.start, x.stop, y.stop] for y, x in ndimage.find_objects(patches)])
@@ -52,7 +49,7 @@ def object_segments(features: Array) -> tuple[Array, Array]:
     if features[..., 0].size < LEAST_CELLS:
         return np.zeros((0, 4)), np.zeros(0)
     extent = features.shape[1::-1] * 2
-    wholes, (boxes, priors) = foreground_boxes(features), _ward_segments(_unit(features))
+    wholes, (boxes, priors) = foreground_boxes(features), _ward_segments(unit(features))
     boxes = np.concatenate([wholes * extent, boxes]).round()
     priors = np.concatenate([np.full(len(wholes), FOREGROUND_PRIOR), priors])
     cells = torch.from_numpy(features), torch.from_numpy(boxes).float()

@@ -127,6 +127,9 @@ class TwoStage(nn.Module):
         """SR-VAE's structure enhancement goes here."""
         return maps
 
+    def enhanced_maps(self, batch: Batch) -> list[Tensor]:
+        return self.enhance(self.feature_maps(self.stages(batch)))
+
     def pool(self, maps: Sequence[Tensor], rois: Tensor) -> Tensor:
         return pool_regions(maps, rois, self.config.finest_stride, self.config.pool)
 
@@ -218,14 +221,14 @@ class TwoStage(nn.Module):
         pooled = self.pool(maps, rois)
         hidden, features = self.box_head(pooled)
         logits = self.classify(features)
-        scores = self.probabilities(logits)
+        scores, ranks = self.probabilities(logits), self.ranks(logits)
         boxes = decode(rois[:, None, 1:], self.deltas(features))  # (R, K, 4)
         boxes = boxes.clamp(min=0).minimum(batch.sizes.repeat(1, 2)[rois[:, 0].long(), None])
         candidates, pairs = (scores > MIN_SCORE) & has_area(boxes), []
         for image in range(len(proposals)):
             own = (candidates & (rois[:, :1] == image)).nonzero()
             rows, labels = own.unbind(1)
-            rest = self.ranks(logits)[rows, labels], labels, self.config.nms_iou, TOP_DETECTIONS
+            rest = ranks[rows, labels], labels, self.config.nms_iou, TOP_DETECTIONS
             pairs.append(own[best_of_each_group(boxes[rows, labels], *rest)])
         rows, labels = torch.cat(pairs).unbind(1)
         return Found(

@@ -17,10 +17,11 @@ from engine.devices import Hardware
 from engine.optimisation import Optimisation
 from engine.presets import make_config
 from engine.replay import extremes, object_scores
-from models.backbone import RGB_STATISTICS, build_backbone, load_pretrained
+from models.backbone import RGB_STATISTICS, build_backbone
 from models.criterion import Goals, giou, relative_targets, to_corners
 from models.denoising import noised_queries
 from models.layers import Dropout, Linear, feed_forward
+from models.pretrained import load_pretrained
 from models.proposals import ProposalNetwork, centerness
 from models.regions import decode, encode, sample
 from util.batch import Step

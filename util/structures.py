@@ -42,6 +42,12 @@ class ClassSplit:
     ids: tuple[int, ...] = ()  # a user's own category ids, where they are not the indices
     unknown_id: int = 0  # above those of the dataset's other classes too
 
+    @classmethod
+    def flat(cls, *tasks: Sequence[str], aliases: Iterable[tuple[str, str]] = ()) -> Self:
+        """Each class is its own superclass. Aliases of other names are left out."""
+        names = tuple(name for task in tasks for name in task)
+        return cls(names, names, tuple(map(len, tasks)), tuple(a for a in aliases if a[1] in names))
+
     @property
     def unknown(self) -> int:
         return len(self.names)
@@ -149,6 +155,12 @@ def relabelled(samples: list[Sample], old: ClassSplit, new: ClassSplit) -> list[
     labels = [min(map(new.label_or_unknown, spellings[name])) for name in old.names]
     table = np.array([*labels, new.unknown])
     return [replace(sample, labels=table[sample.labels]) for sample in samples]
+
+
+def relocated(samples: list[Sample], moved: Iterable[Sample]) -> list[Sample]:
+    """At the paths that `moved` has for their ids."""
+    paths = {sample.id: sample.path for sample in moved}
+    return [replace(sample, path=paths.get(sample.id, sample.path)) for sample in samples]
 
 
 def to_records(samples: Iterable[Sample]) -> list[dict[str, Any]]:

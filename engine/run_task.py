@@ -1,8 +1,7 @@
-"""The two jobs of `main_open_world.py`: run one task, or evaluate finished ones."""
+"""`main_open_world.py`: from its flags to one trained and evaluated task."""
 
 import math
 import shlex
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,13 +16,19 @@ from engine.config import Config
 from engine.devices import Hardware
 from engine.presets import make_config
 from engine.report import evaluate_task
-from engine.run_folder import locked
+from engine.run_folder import locked, say_where
 from engine.task import train_task
 from engine.teach import teach
-from evaluation.tables import caption, markdown, metrics_table, notes, paper_table, write_table
-from util.config import override_sections, to_flat_dict
+from evaluation.tables import (
+    caption,
+    markdown,
+    metrics_table,
+    notes,
+    scoring_of,
+)
+from util.config import override_sections
 from util.errors import UserError
-from util.process import is_first, say
+from util.process import say
 
 MOST_QUERIES = 900
 
@@ -120,83 +125,7 @@ def run_task(command: Command, flags: dict[str, Any], hardware: Hardware) -> Non
         else:
             checkpoint = train_task(task, config, flags, benchmark, start, hardware, folder)
         record, folder = evaluate_task(checkpoint, config, benchmark, hardware, folder)
-    _print_task(record, folder)
-
-
-def _scoring(record: dict[str, Any]) -> str:
-    return f"{record['evaluation']['scoring']} scoring"
-
-
-def _print_task(record: dict[str, Any], folder: Path) -> None:
     sources = record["by_source"] if len(record["by_source"]) > 1 else {}
-    table = metrics_table({f"task {record['task']}": record} | sources, _scoring(record))
+    table = metrics_table({f"task {task}": record} | sources, scoring_of(record))
     say("\n".join(["", caption(record), markdown(table), *notes(record)]))
-    say(f"Results: {folder}    Pictures: {folder / 'figures'}")
-    say(f"Curves: tensorboard --logdir {shlex.quote(str(folder / 'tensorboard'))}")
-
-
-def _checkpoints(command: Command, flags: dict[str, Any]) -> Iterator[Checkpoint[Config]]:
-    given = Path(command.checkpoint or command.output_folder(flags))
-    if command.checkpoint and (not given.is_dir() or (given / FILE_NAME).exists()):
-        checkpoint = load_checkpoint(given, flags.get("benchmark"), command.task)
-        checkpoint.require(flags.get("benchmark"), command.task)
-        yield checkpoint
-        return
-    paths = sorted(given.glob(f"task{command.task or '[0-9]*'}/{FILE_NAME}"))
-    if command.checkpoint and not paths:
-        paths = sorted(given.rglob("*.pth"))
-    tasks: dict[tuple[object, int], Path] = {}
-    for checkpoint in map(load_checkpoint, paths):
-        benchmark, task = checkpoint.config.data.benchmark, checkpoint.task
-        wanted = benchmark if is_own(flags.get("benchmark")) else flags.get("benchmark", benchmark)
-        if (wanted, command.task or task) != (benchmark, task):
-            continue
-        if (other := tasks.setdefault((benchmark, task), checkpoint.path)) != checkpoint.path:
-            raise UserError(f"{other} and {checkpoint.path} are both task {task}; keep one there")
-        yield checkpoint
-    if not tasks:
-        raise UserError(
-            f"{given} holds no trained task of the kind asked for; run `torchrun "
-            "main_open_world.py --task 1` first, or pass --output or --checkpoint"
-        )
-
-
-def evaluate_tasks(command: Command, flags: dict[str, Any], hardware: Hardware) -> None:
-    """Prints and writes the paper's table. Flags that only concern training are ignored."""
-    shared = {"subset", "max_images", "scoring", "eval_on", "test_list", "official_batches"}
-    usable = shared | {"data", "short_side", "long_side", "threshold"}
-    changes = {name: value for name, value in flags.items() if name in usable}
-    if is_own(flags.get("benchmark")):
-        changes["benchmark"] = flags["benchmark"]
-    records: dict[Path, list[dict[str, Any]]] = {}
-    stems: dict[tuple[Path, str], Path] = {}
-    benchmark = None
-    for checkpoint in _checkpoints(command, flags):
-        config = override_sections(checkpoint.config, changes)
-        changes |= {name: to_flat_dict(config)[name] for name in shared}  # one table, one protocol
-        output = command.output_folder(checkpoint.flags)
-        if command.output is None and checkpoint.path.parent.name == f"task{checkpoint.task}":
-            output = checkpoint.path.parent.parent if checkpoint.path.name == FILE_NAME else output
-        say(f"{config.data.benchmark}, task {checkpoint.task}: evaluating {checkpoint.path}")
-        if benchmark is None or benchmark.config != config.data:
-            benchmark = open_benchmark(config.data, command.download)
-        with locked(folder := output / f"task{checkpoint.task}"):
-            record, folder = evaluate_task(checkpoint, config, benchmark, hardware, folder)
-        say(f"  results in {folder}")
-        # Like the first task's own results, the table of another evaluation gets another name.
-        name = f"results-{benchmark.name}" + (f"-{folder.name}" if folder.parent != output else "")
-        records.setdefault(stems.setdefault((output, benchmark.name), output / name), []).append(
-            record
-        )
-    for stem, own in records.items():
-        own.sort(key=lambda record: record["task"])
-        details = metrics_table(
-            {f"task {record['task']}": record for record in own}, _scoring(own[0])
-        )
-        tables = {stem: paper_table(own), stem.with_name(f"{stem.name}-details"): details}
-        say(f"\n{caption(own[0])}")
-        for path, table in tables.items():
-            say(f"\n{markdown(table)}")
-            if is_first():
-                write_table(path, table, caption(own[0]))
-        say("\n".join([*notes(own[-1]), "", f"Tables: {stem}.md, .csv and .tex"]))
+    say_where(folder)

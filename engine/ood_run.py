@@ -1,0 +1,77 @@
+"""`main_ood.py`: from its flags to one trained and evaluated run."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from datasets.own_ood import open_ood_benchmark
+from datasets.staged import StagedBenchmark, host_of
+from engine.checkpoint import Checkpoint, load_ood_checkpoint
+from engine.checks import check_images
+from engine.devices import Hardware
+from engine.ood_command import OodCommand
+from engine.ood_config import OodConfig
+from engine.ood_presets import make_ood_config
+from engine.ood_report import TestSets, evaluate_run
+from engine.ood_training import train_method
+from engine.run_folder import locked, say_where
+from engine.staged import train_stages
+from engine.staged_report import evaluate_stage
+from evaluation.ood_tables import additions_table, ood_caption, ood_notes, protocol_table
+from evaluation.staged import stage_caption, stage_table
+from evaluation.tables import markdown
+from util.process import say
+
+
+def run_method(command: OodCommand, flags: dict[str, Any], hardware: Hardware) -> None:
+    start = load_ood_checkpoint(Path(command.checkpoint)) if command.checkpoint else None
+    if start:
+        inherited = asdict(start.config.model) | {"preset": start.config.run.preset}
+        if {host_of(start.config.data.benchmark), host_of(flags.get("benchmark"))} != {"ood"}:
+            start.require(flags.get("benchmark"), None)  # it is an earlier stage of the same run
+            inherited = start.flags | inherited
+        flags = {"benchmark": start.config.data.benchmark} | inherited | flags
+    flags = command.with_benchmark(flags)
+    config, folder = make_ood_config(flags), command.output_folder(flags)
+    say(f"{flags['benchmark']}: {config.model.method}, preset {config.run.preset}, in {folder}")
+    job = _run_ood if host_of(config.data.benchmark) == "ood" else _run_stages
+    say_where(job(config, flags, start, command.download, hardware, folder))
+
+
+def _run_stages(
+    config: OodConfig,
+    flags: dict[str, Any],
+    start: Checkpoint[OodConfig] | None,
+    downloading: bool,
+    hardware: Hardware,
+    folder: Path,
+) -> Path:
+    benchmark, rows = StagedBenchmark(config.data, downloading), {}
+    check_images(benchmark.test())
+    with locked(folder):
+        for checkpoint in train_stages(config, flags, benchmark, start, hardware, folder):
+            record, results = evaluate_stage(
+                checkpoint, config, benchmark, hardware, checkpoint.path.parent
+            )
+            rows[f"stage {checkpoint.task}"] = [record]
+    say(f"\n{stage_caption(record)}\n\n{markdown(stage_table(rows))}")
+    return results
+
+
+def _run_ood(
+    config: OodConfig,
+    flags: dict[str, Any],
+    start: Checkpoint[OodConfig] | None,
+    downloading: bool,
+    hardware: Hardware,
+    folder: Path,
+) -> Path:
+    benchmark = open_ood_benchmark(config.data, downloading)
+    sets = TestSets.read(benchmark)  # whatever is wrong with them shows before any training
+    with locked(folder):
+        checkpoint = train_method(config, flags, benchmark, start, hardware, folder)
+        record, folder = evaluate_run(checkpoint, config, sets, hardware, folder)
+    rows = {str(config.model.method): [record]}
+    say(f"\n{ood_caption(record)}\n\n{markdown(protocol_table(rows))}")
+    say("\n".join(["", markdown(additions_table(rows)), *ood_notes(rows)]))
+    return folder
