@@ -1,4 +1,4 @@
-"""BDD100K's labels, in the 2018 release and in det_20."""
+"""BDD100K's labels, in one file (the 2018 release, and det_20) or one for each image."""
 
 from pathlib import Path
 from typing import Any
@@ -26,10 +26,17 @@ def _sample(frame: Any, path: Path, folder: Path, classes: ClassSplit) -> Sample
     return Sample(file.stem, file, SIZE, boxes, labels, np.zeros(len(labels), bool), "bdd")
 
 
-def read_bdd(path: Path, folder: Path, classes: ClassSplit) -> list[Sample]:
+def read_bdd(labels: Path, folder: Path, classes: ClassSplit) -> list[Sample]:
+    """`labels` is a file, or a folder of them."""
+    samples, path = [], labels
     try:
-        return [_sample(frame, path, folder, classes) for frame in read_json(path)]
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        for path in sorted(labels.glob("*.json")) if labels.is_dir() else [labels]:
+            frames = read_json(path)
+            if path != labels:
+                frames = [{"name": f"{path.stem}.jpg", "labels": frames["frames"][0]["objects"]}]
+            samples += [_sample(frame, path, folder, classes) for frame in frames]
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise UserError(
             f"{path} is not a BDD100K label file ({describe(error)}); mend or restore it"
         ) from error
+    return samples

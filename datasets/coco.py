@@ -14,6 +14,7 @@ from util.files import atomic_write, cache_folder, digest, file_stamp, read_json
 from util.structures import Array, Sample
 
 VERSION = 1  # of the cached columns
+SIDES = ("width", "height")  # Label Studio may leave them null
 CACHED_FROM = 30_000_000  # bytes: a smaller file parses in a moment
 
 
@@ -52,7 +53,7 @@ def _columns(content: Any) -> Columns:
     boxes = corners(read_boxes([item["bbox"] for item in annotations]))
     return Columns(
         np.array([image["file_name"] + "" for image in images.values()], str),
-        np.array([(int(image["width"]), int(image["height"])) for image in images.values()]),
+        np.array([[int(image[side] or 0) for side in SIDES] for image in images.values()]),
         np.array([*map(str, names.values())], str),
         rows[0],
         rows[1],

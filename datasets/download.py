@@ -1,7 +1,7 @@
 """Checked downloads: the VOC and COCO archives, and the authors' image lists."""
 
-import hashlib
 import shutil
+from contextlib import suppress
 from fnmatch import fnmatch
 from http import HTTPStatus
 from http.client import HTTPException
@@ -14,7 +14,7 @@ from zipfile import BadZipFile
 from filelock import FileLock
 
 from util.errors import UserError, first_line
-from util.files import atomic_write, cache_folder, digest
+from util.files import atomic_write, cache_folder, digest, file_digest
 from util.process import progress
 
 _VOC = "https://thor.robots.ox.ac.uk/pascal/VOC"
@@ -73,9 +73,7 @@ def _fetch(archive: Archive, partial: Path) -> None:
                 bar.update(file.write(chunk))
     if size and partial.stat().st_size < size:
         raise OSError("the connection broke")
-    with partial.open("rb") as file:
-        intact = hashlib.file_digest(file, "md5").hexdigest() == archive.md5
-    if not intact:
+    if file_digest(partial, "md5") != archive.md5:
         partial.unlink()
         raise OSError("its checksum is wrong")
 
@@ -109,21 +107,23 @@ def download(root: Path, needed: str) -> None:
 def official_list(name: str, expected_digest: str) -> list[str]:
     """One of the authors' lists of image ids, fetched once and checked by its set's digest."""
     path = cache_folder() / "lists" / name
-    try:
-        if path.exists():
-            content = path.read_bytes()
-        else:
-            with urlopen(f"{LISTS_URL}/{name}", timeout=30) as response:
-                content = response.read()
+
+    def checked(content: bytes) -> list[str]:
         ids = content.decode("utf-8-sig").split()
         if digest(sorted(set(ids))) != expected_digest:
             raise ValueError("it does not hold the published ids")
+        return ids
+
+    with suppress(OSError, ValueError):  # absent, or cut short
+        return checked(path.read_bytes())
+    try:
+        with urlopen(f"{LISTS_URL}/{name}", timeout=30) as response:
+            ids = checked(content := response.read())
     except (OSError, ValueError, HTTPException) as error:
         raise UserError(
             f"cannot get the official list {LISTS_URL}/{name} ({first_line(error)}); "
             f"save it as {path}"
         ) from error
-    if not path.exists():
-        with atomic_write(path) as file:
-            file.write(content)
+    with atomic_write(path) as file:
+        file.write(content)
     return ids

@@ -190,15 +190,17 @@ class OodBenchmark(DataFolder):
 
     def _read_bdd(self, split: str) -> tuple[str, list[Sample]]:
         split = "val" if split == "test" else split
-        images = self.root / f"bdd100k/images/100k/{split}"
+        usual = f"bdd100k/images/100k/{split}"
+        images = self._find(usual, f"bdd100k/100k/{split}") or self.root / usual
         if file := self._find(f"bdd100k/{split}_bdd_converted.json"):
             return self._converted(file, images)
-        names = [f"det_20/det_{split}.json", f"bdd100k_labels_images_{split}.json"]
-        if file := self._find(*(f"bdd100k/labels/{name}" for name in names)):
-            return file.name, self._present(read_bdd(file, images, self.all_classes))
+        names = [f"det_20/det_{split}.json", f"bdd100k_labels_images_{split}.json", f"100k/{split}"]
+        labels = self._find(*(f"bdd100k/labels/{name}" for name in names))
+        if labels := labels or (images if any(images.glob("*.json")) else None):
+            return labels.name, self._present(read_bdd(labels, images, self.all_classes))
         raise UserError(
-            f"{self.root / 'bdd100k/labels'} holds neither {' nor '.join(names)}; download "
-            "BDD100K's labels and its 100K images, which needs an account, and unpack them there"
+            f"{self.root / 'bdd100k'} holds no {split} labels; download BDD100K's labels and its "
+            "100K images, and unpack both there"
         )
 
     def _foreign(self, file: Path, images: Path) -> list[Sample]:

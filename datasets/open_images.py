@@ -7,6 +7,7 @@ import numpy as np
 
 from util.boxes import read_boxes
 from util.errors import UserError, describe
+from util.files import read_lines
 from util.images import opened
 from util.structures import Sample, name_key
 
@@ -27,8 +28,7 @@ BARRED = (
 
 
 def _rows(path: Path) -> list[list[str]]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return [[cell.strip() for cell in row] for row in csv.reader(file) if "".join(row).strip()]
+    return [[cell.strip() for cell in row] for row in csv.reader(read_lines(path)) if any(row)]
 
 
 def read_open_images(root: Path, unknown: int, subset: bool) -> list[Sample]:

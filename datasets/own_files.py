@@ -11,6 +11,7 @@ from datasets.yolo import label_file, read_yolo
 from util.errors import UserError
 from util.files import read_json, read_lines
 from util.image_files import images_under
+from util.images import upright_size
 from util.structures import Sample, name_key
 
 NAME_FILES = ("classes.txt", "obj.names", "classes.names")
@@ -105,7 +106,8 @@ def _coco(file: Path, catalogue: Catalogue) -> list[Sample]:
             "here; restore their folders"
         )
     kept = (s for s in samples if not catalogue.subset or paths[s.path].exists())
-    return [replace(sample, path=paths[sample.path]) for sample in kept]
+    placed = (replace(sample, path=paths[sample.path]) for sample in kept)
+    return [s if min(s.size) > 0 else replace(s, size=upright_size(s.path)) for s in placed]
 
 
 def _xml_files(folder: Path) -> list[Path]:

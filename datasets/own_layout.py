@@ -9,6 +9,7 @@ import yaml
 
 from datasets.own_files import child, coco_files, files_in
 from util.errors import UserError, nearest
+from util.files import read_bytes
 
 SPELLINGS = {
     "train": ("train", "training", "train2017"),
@@ -16,6 +17,7 @@ SPELLINGS = {
     "test": ("test", "testing"),
 }
 KEYS = ("train", "val", "test", "tasks", "superclasses", "names", "path")
+MAX_YAML_BYTES = 10**6
 
 
 @dataclass
@@ -63,7 +65,7 @@ def _with_siblings(file: Path) -> dict[str, list[Path]]:
 
 
 def _splits_of(folder: Path) -> dict[str, list[Path]]:
-    sets = child(folder, "ImageSets")
+    sets = child(folder, "ImageSets") or (folder if child(folder, "obj.names") else None)  # CVAT
     if lists := sets and (child(sets, "Main") or sets):
         found = {name: child(lists, *(f"{s}.txt" for s in own)) for name, own in SPELLINGS.items()}
         both = child(lists, "trainval.txt")
@@ -83,7 +85,7 @@ def _splits_of(folder: Path) -> dict[str, list[Path]]:
 def _described(file: Path, within: tuple[Path, ...]) -> Layout:
     try:
         # This loader keeps every value as text: a class may be called no, on or 007.
-        content = yaml.load(file.read_bytes(), yaml.BaseLoader)
+        content = yaml.load(read_bytes(file, MAX_YAML_BYTES), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         problem = " ".join(str(error).split())[:200]
         raise UserError(f"{file} is not valid YAML ({problem}); mend it") from error
@@ -107,17 +109,24 @@ def _described(file: Path, within: tuple[Path, ...]) -> Layout:
             raise UserError(f"{file}: `{key}` must hold names, or lists of them such as [a, b]")
         return values
 
-    def locate(written: str) -> Path:
-        """Roboflow writes ../train for a folder that lies beside the file."""
-        written = written.replace("\\", "/")
+    def locate(key: str, written: str) -> list[Path]:
+        """Roboflow writes other paths for the folders beside its file, even for absent splits."""
+        path = Path(written.replace("\\", "/"))
         roots = [file.parent / root for root in texts("path", content.get("path", []))]
-        paths = [root / written for root in (*roots, file.parent)]
-        paths.insert(0 if "roboflow" in content else 2, file.parent / written.removeprefix("../"))
-        if found := next(filter(Path.exists, paths), None):
-            return found
-        raise UserError(f"{file} names {written}, which does not exist; correct the path")
+        paths = [root / path for root in (*roots, file.parent)]
+        paths.append(file.parent / path.as_posix().removeprefix("../"))
+        if "roboflow" in content:
+            paths.insert(0, file.parent.joinpath(*path.parts[-2:]))
+        found = list(filter(Path.exists, paths))[:1]
+        if not found and (key == "train" or "roboflow" not in content):
+            raise UserError(f"{file} names {written}, which does not exist; correct the path")
+        return found
 
-    splits = {k: list(map(locate, texts(k, content[k]))) for k in SPELLINGS if k in content}
+    splits = {
+        key: found
+        for key in SPELLINGS
+        if (found := [p for text in texts(key, content.get(key, [])) for p in locate(key, text)])
+    }
     inner = Layout({})
     if len(splits["train"]) == 1:  # it may be a whole dataset, to which this file adds tasks
         inner = find_layout(splits.pop("train")[0], within)

@@ -12,7 +12,7 @@ from util.boxes import corner_and_size, corners, read_boxes, read_scores, suppre
 from util.config import require_at_least_zero, require_fraction
 from util.errors import UserError, describe
 from util.files import atomic_write, read_json
-from util.structures import Array, ImageIndex, Sample
+from util.structures import MAX_BOXES, Array, ImageIndex, Sample
 
 DEPTH_MODEL = "depth-anything/Depth-Anything-V2-Small-hf"
 MAX_TARGETS = 64
@@ -63,7 +63,7 @@ def with_pseudo_labels(
     if not len(proposals.scores) and not config.suppress_true_boxes:
         return sample
     order = np.argsort(-proposals.scores, kind="stable")
-    candidates = proposals.boxes[order[proposals.scores[order] >= config.pseudo_score]]
+    candidates = proposals.boxes[order[proposals.scores[order] >= config.pseudo_score][:MAX_BOXES]]
     candidates = candidates[(candidates[:, 2:] > candidates[:, :2]).all(1)]
     true_count = len(sample.labels)
     joined = sample.joined(sample.with_objects(candidates, np.full(len(candidates), unknown)))

@@ -1,12 +1,14 @@
 """`scenes`, the built-in benchmark: rendered on first use, then read from the cache."""
 
 import multiprocessing
+import os
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -15,11 +17,11 @@ from PIL import Image
 
 from datasets.render import SIDE, render
 from util.errors import UserError
-from util.files import cache_folder, digest, read_json, write_json
+from util.files import atomic_write, cache_folder, digest, read_json, write_json
 from util.process import progress, usable_cores
 from util.structures import ClassSplit, Sample
 
-VERSION = 1  # of the pictures and their files: raise it with any change to either
+VERSION = 2  # of the pictures and their files: raise it with any change to either
 IMAGES = {"train": 4000, "val": 400, "test": 200}
 IMAGES_OF_SOME_SHAPES = {"train": 4000, "val": 600, "test": 600}
 
@@ -53,17 +55,38 @@ def _write_scene(root: Path, split: str, shapes: Sequence[str], index: int) -> d
         "normals": np.rint(127.5 * (scene.normals + 1)).astype(np.uint8),
         "depth": np.rint(100 * scene.depth).astype(np.uint16),
     }
+    sizes = {}
     for kind, pixels in list(pictures.items())[: 1 if shapes else None]:
         level = int(kind != "images")  # their pixel noise would not compress anyway
-        Image.fromarray(pixels).save(root / kind / f"{name}.png", compress_level=level)
-    return {"id": name, "boxes": scene.boxes, "names": scene.names}
+        with atomic_write(root / kind / f"{name}.png", durable=False) as file:
+            Image.fromarray(pixels).save(file, "PNG", compress_level=level)
+            sizes[kind] = file.tell()
+    return {"id": name, "boxes": scene.boxes, "names": scene.names, "bytes": sizes}
+
+
+def _are_whole(records: list[dict[str, Any]]) -> bool:
+    root = folder()
+    return all(
+        (root / f"{kind}/{record['id']}.png").stat().st_size == size
+        for record in records
+        for kind, size in record["bytes"].items()
+    )
+
+
+def _end_with_parent() -> None:
+    """Or the workers of a killed command would wait for ever."""
+
+    def watch(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    Thread(target=watch, args=[multiprocessing.parent_process()], daemon=True).start()
 
 
 def _render_split(split: str, shapes: Sequence[str], count: int) -> list[dict[str, Any]]:
-    for kind in ("images", "normals", "depth"):
-        (folder() / kind).mkdir(exist_ok=True)
     write = partial(_write_scene, folder(), split, shapes)
-    with ProcessPoolExecutor(min(usable_cores(), 8), multiprocessing.get_context("spawn")) as pool:
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(min(usable_cores(), 8), context, _end_with_parent) as pool:
         scenes = pool.map(write, range(count), chunksize=25)
         return list(progress(scenes, f"rendering scenes ({split})", total=count))
 
@@ -78,9 +101,10 @@ def read_scenes(
     index = folder() / f"{split}.json"
     folder().mkdir(parents=True, exist_ok=True)
     with FileLock(folder() / f"{split}.lock"):
-        records = []
-        with suppress(UserError):  # it is absent, or cut short
-            records = read_json(index)
+        records: list[dict[str, Any]] = []
+        with suppress(UserError, OSError):  # it or a picture is absent, or cut short
+            stored = read_json(index)
+            records = stored if _are_whole(stored[:count]) else []
         if len(records) < count:
             records = _render_split(split, shapes, count)
             write_json(index, records)  # last, so that it vouches for the pictures

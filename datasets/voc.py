@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from util.errors import UserError, first_line
-from util.files import read_lines
+from util.files import read_bytes, read_lines
 from util.images import upright_size
 from util.structures import Sample
 
@@ -28,8 +28,12 @@ def read_voc(
     annotation: Path, image: Path, label: Callable[[str, Path], int], source: str
 ) -> Sample:
     """`label` gives the index of a class that a file names."""
+    if not annotation.exists():
+        raise UserError(
+            f"{annotation} does not exist; restore it, or pass --subset to go on without it"
+        )
     try:
-        root = ElementTree.parse(annotation).getroot()
+        root = ElementTree.fromstring(read_bytes(annotation))
         if root.tag != "annotation":
             raise ValueError(f"its root is <{root.tag}>, not <annotation>")
         objects = root.findall("object")
@@ -43,10 +47,6 @@ def read_voc(
             int(float((root.findtext(f"size/{side}") or "").strip() or 0))
             for side in ("width", "height")
         )
-    except FileNotFoundError:
-        raise UserError(
-            f"{annotation} does not exist; restore it, or pass --subset to go on without it"
-        ) from None
     except (ElementTree.ParseError, ValueError, LookupError, OverflowError) as error:
         raise UserError(
             f"{annotation} is not a VOC annotation ({first_line(error)}); mend or restore it"

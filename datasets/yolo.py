@@ -23,11 +23,11 @@ def label_file(image: Path) -> Path:
 
 
 def _corners(values: Array) -> Array:
-    """Of a box (centre and size, and perhaps a score) or of a polygon."""
-    if not np.isfinite(values).all() or len(values) < 4 or (len(values) > 5 and len(values) % 2):
+    """Of a box (centre and size) or of a polygon."""
+    if not np.isfinite(values).all() or len(values) < 4 or len(values) % 2:
         raise ValueError
-    if len(values) <= 5:
-        half = np.abs(values[2:4]) / 2
+    if len(values) == 4:
+        half = np.abs(values[2:]) / 2
         return np.concatenate([values[:2] - half, values[:2] + half])
     return np.concatenate([values.reshape(-1, 2).min(0), values.reshape(-1, 2).max(0)])
 
@@ -39,7 +39,7 @@ def read_yolo(image: Path, labels: Mapping[int, int], keypoints: bool) -> Sample
     for line in read_lines(file) if file.exists() else []:
         try:
             number, *values = map(float, line.split())
-            values = values[:4] if keypoints else values
+            values = values[:4] if keypoints or len(values) == 5 else values  # a score, or a track
             boxes.append(_corners(np.array(values)))
         except ValueError:
             raise UserError(

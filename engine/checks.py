@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from util.distributed import gather, my_shard, world_size
 from util.errors import UserError
 from util.files import cache_folder, digest, file_stamp, write_text
 from util.images import check_image
 from util.process import cores_per_process, progress
-from util.structures import Sample
+from util.structures import MAX_BOXES, Sample
 
-AT_ONCE, MAX_BOXES = 200, 2000
+AT_ONCE = 200
+MOST_DECODED = 20_000  # images for each core: about half a minute
 
 
 def require_batches(sizes: Mapping[str, int]) -> None:
@@ -23,11 +25,11 @@ def require_batches(sizes: Mapping[str, int]) -> None:
             )
 
 
-def _faults(samples: Sequence[Sample]) -> list[str]:
+def _faults(thorough: bool, samples: Sequence[Sample]) -> list[str]:
     faults = []
     for sample in samples:
         try:
-            check_image(sample.path, sample.size)
+            check_image(sample.path, sample.size, thorough)
         except UserError as error:
             faults.append(str(error))
     return faults
@@ -51,7 +53,8 @@ def check_images(samples: list[Sample]) -> None:
     mine = my_shard(samples)
     with ThreadPoolExecutor(cores_per_process()) as pool:
         parts = [mine[start : start + AT_ONCE] for start in range(0, len(mine), AT_ONCE)]
-        faults = progress(pool.map(_faults, parts), "checking images", total=len(parts), delay=2)
+        check = partial(_faults, len(mine) <= MOST_DECODED * cores_per_process())
+        faults = progress(pool.map(check, parts), "checking images", total=len(parts), delay=2)
         own = [fault for part in faults for fault in part]
     if everyone := [fault for share in gather(own) for fault in share]:
         more = f" ({len(everyone) - 1:,} more have faults)" if len(everyone) > 1 else ""

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import nn
@@ -45,12 +45,21 @@ def _has_native_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-class _Reader(Dataset[T]):
+class _Reader(Dataset[Any], Generic[T]):
     def __init__(self, read: Callable[[Any], T]) -> None:
         self.read = read
 
-    def __getitem__(self, order: Any) -> T:
-        return self.read(order)
+    def __getitem__(self, order: Any) -> T | UserError:
+        try:
+            return self.read(order)
+        except UserError as error:  # raised in a worker, it would arrive inside a traceback
+            return error
+
+
+def _or_raise(loaded: T | UserError) -> T:
+    if isinstance(loaded, UserError):
+        raise loaded
+    return loaded
 
 
 class Hardware:
@@ -102,4 +111,4 @@ class Hardware:
         )
         batches = iter(loader)
         gc.unfreeze()
-        return batches
+        return map(_or_raise, batches)

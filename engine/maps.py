@@ -19,11 +19,11 @@ from util.distributed import barrier, my_shard
 from util.errors import UserError
 from util.files import atomic_write, cache_folder, digest, file_stamp
 from util.image_files import IMAGE_SUFFIXES
-from util.images import opened, read_image
+from util.images import is_whole, opened, read_image
 from util.process import progress, say
 from util.structures import Array, Sample
 
-VERSION = 1  # of the cached maps
+VERSION = 2  # of the cached maps
 
 
 def geometry_source(config: Config) -> str:
@@ -48,7 +48,9 @@ def _cached(
     make = None
     # The second round is for nodes that do not share a cache.
     for share in (my_shard(pairs), pairs[local_rank::local_size]):
-        if missing := [(sample, made.path) for sample, made in share if not made.path.exists()]:
+        if missing := [
+            (sample, made.path) for sample, made in share if not is_whole(made.path, made.size)
+        ]:
             make = make or prepare()
             for sample, path in progress(missing, "maps"):
                 with torch.no_grad(), atomic_write(path, durable=False) as file:

@@ -9,7 +9,13 @@ from datasets.staged import host_of
 from datasets.transforms import ImageConfig
 from engine.config import Schedule
 from engine.ood_config import OodConfig
-from engine.presets import LAPTOP_IMAGES, default_preset, implied_schedules, tiny_images
+from engine.presets import (
+    LAPTOP_IMAGES,
+    default_preset,
+    implied_schedules,
+    implied_weights,
+    tiny_images,
+)
 from models.ood_config import BaselineConfig, RcnnConfig, SrVaeConfig, VocabularyConfig
 from util.config import override_sections
 from util.errors import UserError
@@ -149,7 +155,9 @@ def make_ood_config(typed: Mapping[str, Any]) -> OodConfig:
     preset = typed.get("preset") or default_preset(benchmark)
     base = _recipe(preset, benchmark)
     later = {"second_": base.train_second, "third_": base.train_third}
-    implied = implied_schedules(base.train, later, typed)
+    implied = implied_schedules(base.train, later, typed) | implied_weights(
+        base.model.backbone, typed
+    )
     if "short_side" in typed:
         area = min(1, (typed["short_side"] / base.images.short_side) ** 2)
         implied["train_sides"] = ()

@@ -147,10 +147,19 @@ def implied_schedules(
     return implied
 
 
+def implied_weights(usual: str, typed: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """Another backbone than the preset's takes weights of its own."""
+    backbone = typed.get(f"{prefix}backbone", usual)
+    weights = {"tiny": "none", "resnet18": "timm/resnet18.a1_in1k"}.get(backbone, "dino")
+    return {} if backbone == usual else {f"{prefix}backbone_weights": weights}
+
+
 def _implied(base: Config, typed: Mapping[str, Any]) -> dict[str, Any]:
     """What typed flags mean for the settings that were not typed."""
     later = {"later_": base.train_later, "replay_": base.train_replay}
     implied = implied_schedules(base.train, later, typed)
+    implied |= implied_weights(base.model.backbone, typed)
+    implied |= implied_weights(base.proposals.backbone, typed, "proposal_")
     proposals = base.train_proposals
     if typed.get("batch_size", proposals.batch_size) < proposals.batch_size:
         implied["proposal_batch_size"] = typed["batch_size"]
@@ -160,7 +169,7 @@ def _implied(base: Config, typed: Mapping[str, Any]) -> dict[str, Any]:
         area = min(1, (typed["short_side"] / base.images.short_side) ** 2)
         per_level = max(20, round(base.proposals.per_level * area))
         implied |= {"train_sides": (), "crop": False, "proposal_per_level": per_level}
-    if str(typed.get("backbone_weights")).lower() == "none":
+    if typed.get("backbone_weights", "").lower() == "none":
         implied["proposal_backbone_weights"] = "none"
     if (
         not typed.get("backbone", "dinov2").startswith("dinov2")

@@ -156,15 +156,19 @@ def _read(path: Path, samples: list[Sample], known: Sequence[str]) -> dict[str, 
     return agreed(read_proposals(path, samples, known) if is_first() else {})
 
 
+def given_file(config: Config, task: int) -> Path | None:
+    given = None if config.pseudo.cue == "none" else config.pseudo.pseudo_labels
+    return Path(given.replace("{task}", str(task))) if given else None
+
+
 def given_proposals(
     new: list[Sample], replayed: list[Sample], config: Config, classes: ClassSplit, task: int
 ) -> dict[str, Proposals] | None:
     """Those that need no network: the user's file, or none at all."""
     if config.pseudo.cue == "none":
         return {}
-    if config.pseudo.pseudo_labels is None:
+    if (path := given_file(config, task)) is None:
         return None
-    path = Path(config.pseudo.pseudo_labels.replace("{task}", str(task)))
     proposals = _read(path, new + replayed, classes.names[: classes.known(task)])
     absent = sum(sample.id not in proposals for sample in new)
     if absent == len(new):

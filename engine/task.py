@@ -17,7 +17,7 @@ from engine.devices import Hardware
 from engine.growth import grouped, grown
 from engine.maps import geometry_source
 from engine.optimisation import Moments
-from engine.pseudo_labelling import add_pseudo_labels, given_proposals, make_proposals
+from engine.pseudo_labelling import add_pseudo_labels, given_file, given_proposals, make_proposals
 from engine.replay import select_exemplars
 from engine.report import evaluation_samples
 from engine.run_folder import claim, finished, tidy, training_record
@@ -26,7 +26,7 @@ from models.deformable_detr import DeformableDETR
 from models.pretrained import load_pretrained
 from util.config import to_flat_dict
 from util.distributed import agreed
-from util.files import read_lines, write_text
+from util.files import file_digest, read_lines, write_text
 from util.process import is_first, say
 from util.structures import UNGROUPED, ClassSplit, Sample, annotation_digest
 
@@ -120,8 +120,11 @@ def task_identity(
     if is_own(config.data.benchmark):
         settings["benchmark"] = "your own"
     known = classes.known(task)
-    data = {"training_annotations": annotation_digest(samples), "classes": [*classes.names[:known]]}
+    data: dict[str, Any] = {"training_annotations": annotation_digest(samples)}
+    data["classes"] = [*classes.names[:known]]
     data["superclasses"] = [*classes.superclasses[:known]]
+    if (file := given_file(config, task)) and file.exists():  # a finished run can do without it
+        data["pseudo_label_digest"] = file_digest(file)[:16]
     return settings | data | {"starting_weights": start and start.digest}
 
 

@@ -80,15 +80,15 @@ class Stores:
     def _warp_step(self, store: list[Tensor], rate_factor: float) -> None:
         model, layer = self.model, self.model.warp_layer.requires_grad_()
         grad = torch.zeros_like(layer)
+        scale = 1024 if self.hardware.precision == "fp16" else 1  # or much of it would round to 0
         for pooled, labels, offsets in zip(*(part.split(256) for part in store), strict=True):
             with self.hardware.autocast():
                 _, features = model.box_head(pooled)
                 losses = model.head_losses(features, model.classify(features), labels, offsets)
-            share = len(labels) / len(store[1]) / world_size()
+            share = scale * len(labels) / len(store[1]) / world_size()
             grad += torch.autograd.grad(share * (losses["class"] + losses["box"]), layer)[0]
-        layer.grad = grad.copy_(total(grad.contiguous())).nan_to_num_(
-            0, 0, 0
-        )  # 16 bits can overflow
+        grad.copy_(total(grad.contiguous()) / scale)
+        layer.grad = grad.nan_to_num_(0, 0, 0)  # 16 bits can overflow
         self.optimizer.param_groups[0]["lr"] = self.config.train_second.lr * rate_factor
         self.optimizer.step()
         layer.requires_grad_(False).grad = None

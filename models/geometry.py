@@ -27,6 +27,7 @@ STATISTICS: dict[str, Statistics] = {
 OMNIDATA_MODELS = {"normals": "surface_normal_dpt_hybrid_384", "depth": "depth_dpt_hybrid_384"}
 OMNIDATA_CODE = "alexsax/omnidata_models:d09ca644ca54ac4880773bbe5976f2aa39245d4a"
 OMNIDATA_SIDE = 576
+METRIC_MODELS = ("depth_pro", "glpn", "tipsv2_dpt", "zoedepth")  # give distances, not their inverse
 
 
 def normals_of(nearness: Array) -> Array:
@@ -76,6 +77,7 @@ def _depth_model(name: str, cue: str, device: torch.device) -> Estimator:
     processor = library.AutoImageProcessor.from_pretrained(name)
     model = library.AutoModelForDepthEstimation.from_pretrained(name).to(device).eval()
     metric = getattr(model.config, "depth_estimation_type", "") == "metric"
+    metric = metric or model.config.model_type in METRIC_MODELS
 
     def estimate(image: Image.Image) -> Array:
         outputs = model(**processor(images=image, return_tensors="pt").to(device))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 PRIOR_LOGIT = -math.log(99)  # every sigmoid starts at 0.01
 LARGE_PRODUCT = 2**26  # multiplications; below this, preparing a convolution costs too much
@@ -93,10 +95,17 @@ def feed_forward(x: Tensor, first: Linear, second: Linear, drop: Dropout) -> Ten
     return _as_rows(_product(hidden.relu_(), weight, second.bias), x)
 
 
+def fused_attention(*arguments: Any) -> Tensor:
+    """PyTorch's, but never cuDNN's kernel, which plans anew for every number of tokens."""
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel(others) if arguments[0].is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(*arguments)
+
+
 def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Of (B, heads, N, C). For an image's patches, two such products beat PyTorch's CPU kernel."""
     if not runs_on_cpu(query) or query.requires_grad or not 400 <= query.shape[2] <= 4000:
-        return F.scaled_dot_product_attention(query, key, value)
+        return fused_attention(query, key, value)
     spare = -key.shape[2] % 32  # softmax is three times as fast on rows of whole vectors
     key, value = (F.pad(x, (0, 0, 0, spare)) for x in (key * key.shape[3] ** -0.5, value))
     mask, mixed = F.pad(key.new_zeros(query.shape[2]), (0, spare), value=-1e4), []

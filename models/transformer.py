@@ -14,7 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.config import ModelConfig
-from models.layers import MLP, Dropout, Linear, by_rows, feed_forward, in_float32, logit
+from models.layers import (
+    MLP,
+    Dropout,
+    Linear,
+    by_rows,
+    feed_forward,
+    fused_attention,
+    in_float32,
+    logit,
+)
 from models.ops.deform_attn import deform_attn
 
 
@@ -134,7 +143,7 @@ class DecoderLayer(Layer):
         dropout = attention.dropout if self.training else 0.0
         with in_float32(h) if h.is_cpu else nullcontext():  # a CPU's 16-bit kernel is the slower
             query, key, value = (x.to(h.dtype) for x in (query, key, value))
-            mixed = F.scaled_dot_product_attention(query, key, value, visible, dropout)
+            mixed = fused_attention(query, key, value, visible, dropout)
         output: Tensor = attention.out_proj(mixed.transpose(1, 2).flatten(2))
         return output
 

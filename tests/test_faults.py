@@ -20,14 +20,28 @@ from hypothesis import strategies as st
 
 import main_open_world
 from datasets import coco, download
+from datasets.own import OwnDataset
 from datasets.scenes import CLASSES, read_scenes
+from datasets.transforms import ImageConfig
+from datasets.voc import read_voc
 from engine.checks import check_images
+from engine.config import Machine
+from engine.devices import Hardware
+from engine.infer import infer
 from evaluation.open_world import evaluate
 from evaluation.results import read_detections, write_detections
 from evaluation.staged import incremental_metrics
-from tests.conftest import QUICK, ROOT, TWO_PROCESSES, error_of, open_world, same_weights
+from tests.conftest import (
+    QUICK,
+    ROOT,
+    TWO_PROCESSES,
+    error_of,
+    open_world,
+    same_weights,
+    write_noise,
+)
 from util.errors import UserError
-from util.files import read_json
+from util.files import read_json, read_lines
 from util.structures import Detections, Sample
 
 
@@ -108,10 +122,11 @@ def test_cut_caches_are_made_again(tmp_path, monkeypatch):
     monkeypatch.setenv("ODDSPOT_CACHE", str(tmp_path / "cache"))
     open_world("--benchmark=scenes", *QUICK, "--output", tmp_path / "first")
     cut = [*tmp_path.glob("cache/proposals-*/*"), *tmp_path.glob("cache/scenes-*/test.json")]
+    cut += tmp_path.glob("cache/scenes-*/normals/train_00003.png")
     for path in cut:
         os.truncate(path, 100)
     open_world("--benchmark=scenes", *QUICK, "--output", tmp_path / "second")
-    assert len(cut) == 2 and same_weights(tmp_path / "first/task1", tmp_path / "second/task1")
+    assert len(cut) == 3 and same_weights(tmp_path / "first/task1", tmp_path / "second/task1")
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs Linux's /proc")
@@ -140,11 +155,43 @@ def test_the_death_of_one_process_ends_the_other_and_a_cut_stage_is_named(tmp_pa
     )
 
 
+def test_damage_inside_a_jpeg_is_named_by_the_check_and_by_a_worker(tmp_path):
+    write_noise(path := tmp_path / "a.jpg", np.random.default_rng(0))
+    content = path.read_bytes()
+    path.write_bytes(content[:-900] + b"\xff\xc4\x00\x01" + content[-896:])
+    samples = [Sample("a", path, (64, 48))]
+    with pytest.raises(UserError, match="a.jpg is not a readable image"):
+        check_images(samples)
+    with pytest.raises(UserError, match="^[^\n]*a.jpg is not a readable image[^\n]*$"):
+        infer(None, samples, ImageConfig(), Hardware(Machine("cpu", workers=1)), "")
+
+
+def test_a_run_is_not_reused_for_other_pseudo_labels(tmp_path, capsys):
+    file = tmp_path / "boxes.json"
+    flags = ["--benchmark=scenes", *QUICK, "--pseudo-labels", file, "--output", tmp_path]
+    boxes = [
+        {"image_id": s.id, "bbox": [1, 1, 9, 9], "score": 0.9} for s in read_scenes("train", 48)
+    ]
+    file.write_text(json.dumps({"annotations": boxes}))
+    open_world(*flags)
+    file.write_text(file.read_text().replace("0.9", "0.8"))
+    assert "pseudo-label-digest" in error_of(capsys, main_open_world.main, *flags)
+
+
+def read_xml(path):
+    return read_voc(path, path, len, "")
+
+
 def test_input_past_a_limit_is_refused_at_once(tmp_path):
     (tmp_path / "huge.json").touch()
     os.truncate(tmp_path / "huge.json", 5 * 10**9)
     with pytest.raises(UserError, match="huge.json is larger than 4 GB"):
         read_json(tmp_path / "huge.json")
+    for name, reader in (("a.txt", read_lines), ("a.yaml", OwnDataset), ("a.xml", read_xml)):
+        (tmp_path / name).touch()
+        os.truncate(tmp_path / name, 101 * 10**6)
+        with pytest.raises(UserError, match=f"{name} is larger than 10*0? MB"):
+            reader(tmp_path / name)
     sample = read_scenes("test", 1)[0].with_objects(np.ones((2001, 4)), np.zeros(2001, int))
     with pytest.raises(UserError, match="more than 2,000 boxes"):
         check_images([sample])

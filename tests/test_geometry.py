@@ -1,3 +1,6 @@
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +10,7 @@ from engine import maps
 from engine.config import Machine
 from engine.devices import Hardware
 from engine.presets import make_config
-from models.geometry import normals_of, omnidata_estimator
+from models.geometry import load_estimator, normals_of, omnidata_estimator
 from tests.conftest import write_noise
 from util.errors import UserError
 from util.images import read_image
@@ -85,3 +88,20 @@ def test_omnidatas_padding_is_cut_off_and_its_overshoot_clamped():
     estimate = omnidata_estimator(identity, "normals", torch.device("cpu"))
     result = estimate(Image.new("RGB", (100, 70), (250, 100, 0)))
     assert result.shape == (70, 100, 3) and (result == (255, 120, 0)).all()
+
+
+@pytest.mark.parametrize("kind, inverse", [("dpt", True), ("zoedepth", False)])
+def test_a_models_distances_are_not_taken_for_their_inverse(monkeypatch, kind, inverse):
+    import transformers
+
+    model, processor = MagicMock(), MagicMock()
+    model.to().eval().config = SimpleNamespace(model_type=kind)
+    values = torch.tensor(1 / plane_depth() if inverse else plane_depth())
+    processor.return_value.to.return_value = {}
+    processor.post_process_depth_estimation.return_value = [{"predicted_depth": values}]
+    monkeypatch.setattr(transformers.AutoImageProcessor, "from_pretrained", lambda _: processor)
+    monkeypatch.setattr(
+        transformers.AutoModelForDepthEstimation, "from_pretrained", lambda _: model
+    )
+    normal = load_estimator("a", "normals", torch.device("cpu"))(Image.new("RGB", (64, 48)))[24, 32]
+    assert (np.sign(normal / 127.5 - 1) == np.sign(NORMAL)).all()

@@ -19,7 +19,7 @@ from engine.pseudo_labelling import for_uniform_images
 from models.criterion import relative_targets
 from models.dense import distinct
 from models.dinov2 import PatchFeatures
-from models.novelty import ClassDistance, looks, surroundings
+from models.novelty import ClassDistance, looks, strangeness, surroundings, unknown_probability
 from models.segments import object_segments
 from tests.conftest import QUICK, ood, open_world, read, same_weights
 from tests.test_export import compare
@@ -172,3 +172,16 @@ def test_only_uniform_images_keep_their_best_free_segment():
         0.02,
     ]
     assert for_uniform_images([faint, clear], samples, config)[0] is faint
+
+
+def test_a_well_placed_box_outranks_background_however_far_that_looks():
+    torch.manual_seed(0)
+    (distance := ClassDistance(1, 8)).fit(1 + 0.02 * torch.randn(200, 8), torch.zeros(200).long())
+    distance.means /= distance.means.norm()
+    features = -torch.ones(20, 20, 8)  # the opposite of the known class
+    features[2:9, 2:9] = 1 + torch.eye(8)[0]
+    boxes = torch.tensor([[2.0, 2, 9, 9], [14, 14, 16, 16]])
+    strange, fit = strangeness(distance, features, boxes), torch.tensor([0.8, 0.3])
+    strange[:, 1] = 0.85  # in a uniform image, everything is like its surroundings
+    cell, background = unknown_probability(strange, fit, fit, torch.zeros(2))
+    assert cell > 5 * background

@@ -260,3 +260,17 @@ def test_the_proposal_pyramid_trains_and_proposes(counts):
     for boxes, scores in network.detect(batch):
         assert len(boxes) and boxes.min() >= 0 and boxes.max() <= 1
         assert (scores.diff() <= 0).all()
+
+
+def test_another_backbone_takes_its_own_weights():
+    def weights(benchmark, **typed):
+        config = make_config({"benchmark": benchmark} | typed, 1)
+        return config.model.backbone_weights, config.proposals.backbone_weights
+
+    assert weights("mowod") == ("dino", "timm/resnet50.tv_in1k")
+    assert weights("scenes", backbone="dinov2_small") == ("dino", "none")
+    assert weights("mowod", backbone="tiny", proposal_backbone="resnet18") == (
+        "none",
+        "timm/resnet18.a1_in1k",
+    )
+    assert weights("scenes", backbone="resnet50", backbone_weights="none") == ("none", "none")

@@ -169,6 +169,16 @@ def test_both_releases_of_bdds_labels_read_alike(tmp_path):
     assert old == new == [[0, 7, 6], []]
 
 
+def test_bdds_files_for_each_image_are_read_where_they_unpack(tmp_path):
+    write_noise(image := tmp_path / "bdd100k/100k/val/a.jpg", np.random.default_rng(0))
+    objects = [{"category": "bike", "box2d": {"x1": 1, "y1": 2, "x2": 30, "y2": 40}}]
+    content = {"name": "a", "frames": [{"objects": [*objects, {"category": "area/drivable"}]}]}
+    image.with_suffix(".json").write_text(json.dumps(content))
+    (sample,) = OodBenchmark(OodDataConfig("bdd", str(tmp_path))).test().samples
+    assert (sample.path, sample.labels.tolist()) == (image, [7])
+    assert sample.boxes.tolist() == [[1, 2, 30, 40]]
+
+
 def test_open_images_drops_images_with_a_known_class_or_its_part(downloads):
     root = downloads / "openimages"
     for name in "abc":

@@ -102,6 +102,17 @@ def in_subfolders(root):
     return root
 
 
+def without_sizes(path):
+    """As Label Studio writes an image that it could not open."""
+    return described(path, path.read_text().replace('"width": 64', '"width": null'))
+
+
+def with_tracks(root):
+    for file in root.glob("labels/*.txt"):
+        file.write_text(file.read_text("utf-8-sig").strip().replace("\n\n", " 7\n") + " 8")
+    return root
+
+
 def described(path, text):
     path.write_text(text, "utf-8")
     return path
@@ -119,6 +130,12 @@ def described(path, text):
         lambda root: in_subfolders(write_voc(root)),
         lambda root: described(write_yolo(root / "inner").with_name("a.yaml"), "train: inner"),
         write_yolo,
+        lambda root: with_tracks(write_yolo(root)),
+        lambda root: without_sizes(write_coco(root / "a.json")),
+        lambda root: described(
+            write_yolo(root, "train/images", "train/labels") / "data.yaml",
+            "train: pets-3/train/images\ntest: ../test/images\nnames: [dog, cat]\nroboflow: {a: b}",
+        ),
         lambda root: write_yolo(root) / "images",
         lambda root: write_yolo(root, "all", "all"),
         lambda root: described(
@@ -315,3 +332,12 @@ def test_the_ood_program_takes_the_same_files(tmp_path, capsys):
         1,
     )
     assert oddspot.load(tmp_path / "dogs").names == ("dog",)
+
+
+def test_cvats_yolo_lists_are_the_splits(tmp_path):
+    write_yolo(tmp_path, "obj_data", "obj_data")
+    (tmp_path / "classes.txt").rename(tmp_path / "obj.names")
+    (tmp_path / "train.txt").write_text("data/obj_data/000005.png\ndata/obj_data/1234.png")
+    (tmp_path / "valid.txt").write_text("data/obj_data/cam0_0001.png")
+    assert [*objects_of(tmp_path)] == ["000005", "1234"]
+    assert [*objects_of(tmp_path, "test")] == ["cam0_0001"]

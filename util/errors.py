@@ -27,6 +27,9 @@ def one_line_errors() -> Iterator[None]:
         # The blank lines set it apart from torchrun's own report, which follows.
         print(f"\nerror: {error}\n", file=sys.stderr, flush=True)
         raise SystemExit(1) from None
+    except KeyboardInterrupt:
+        print("\ninterrupted; the same command resumes a training run", file=sys.stderr)
+        raise SystemExit(130) from None
 
 
 def nearest(name: str, choices: Iterable[str]) -> str:

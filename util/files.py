@@ -12,6 +12,7 @@ from uuid import uuid4
 from util.errors import UserError, first_line
 
 MAX_JSON_BYTES = 4 * 10**9  # nine times COCO's training file; parsing takes several times more
+MAX_TEXT_BYTES = 100 * 10**6  # of a list, a table or one image's labels
 
 
 def cache_folder() -> Path:
@@ -51,25 +52,35 @@ def write_json(path: Path, value: Any, indent: int | None = None) -> None:
     write_text(path, json.dumps(value, indent=indent, allow_nan=False, ensure_ascii=False) + "\n")
 
 
-def read_json(path: Path) -> Any:
+def read_bytes(path: Path, most: int = MAX_TEXT_BYTES) -> bytes:
     try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise UserError(f"{path} is larger than {MAX_JSON_BYTES // 10**9} GB; split it")
-        return json.loads(path.read_bytes())
+        if path.stat().st_size > most:
+            limit = f"{most // 10**9} GB" if most >= 10**9 else f"{most // 10**6} MB"
+            raise UserError(f"{path} is larger than {limit}; check the path, or split it")
+        return path.read_bytes()
     except FileNotFoundError:
         raise UserError(f"{path} does not exist; check the path") from None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_bytes(path, MAX_JSON_BYTES))
     except (ValueError, RecursionError) as error:
         raise UserError(
             f"{path} is not valid JSON ({first_line(error)}); mend it or fetch it again"
         ) from error
 
 
-def read_lines(path: Path) -> list[str]:
-    """Those that are not blank, without their margins."""
+def read_text(path: Path) -> str:
     try:
-        return list(filter(None, map(str.strip, path.read_text("utf-8-sig").splitlines())))
+        return read_bytes(path).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def read_lines(path: Path) -> list[str]:
+    """Those that are not blank, without their margins."""
+    return list(filter(None, map(str.strip, read_text(path).splitlines())))
 
 
 def digest(lines: Iterable[object]) -> str:
@@ -81,3 +92,8 @@ def file_stamp(path: Path) -> str:
     """Changes when the file does, and costs no read."""
     status = path.stat()
     return f"{path.absolute()}:{status.st_size}:{status.st_mtime_ns}"
+
+
+def file_digest(path: Path, algorithm: str = "sha256") -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()

@@ -61,16 +61,26 @@ def read_image(path: Path, annotated_size: tuple[int, int] | None = None) -> Ima
         return pixels
 
 
-def check_image(path: Path, annotated_size: tuple[int, int]) -> None:
-    """Raise unless the file is whole, at the size that its annotation gives."""
+def check_image(path: Path, annotated_size: tuple[int, int], thorough: bool = True) -> None:
+    """Raise unless the file is whole, at the size that its annotation gives. Unless `thorough`, a
+    JPEG need only have its end, which takes a tenth of the time and finds a cut file."""
     with opened(path) as image:
         if image.size == annotated_size:
             image.fp.seek(-2, os.SEEK_END)  # type: ignore[attr-defined]
-            # Decoding a JPEG takes ten times as long, and finds little but a missing end.
-            if image.format != "JPEG" or image.fp.read() != b"\xff\xd9":  # type: ignore[attr-defined]
+            if thorough or image.format != "JPEG" or image.fp.read() != b"\xff\xd9":  # type: ignore[attr-defined]
+                image.draft(None, (1, 1))
                 image.load()
         elif (size := ImageOps.exif_transpose(image).size) != annotated_size:
             raise UserError(
                 f"{path} is {size[0]} x {size[1]} pixels, but its annotation says "
                 f"{annotated_size[0]} x {annotated_size[1]}; restore the original image"
             )
+
+
+def is_whole(path: Path, size: tuple[int, int]) -> bool:
+    """Of a cached picture, which a power cut may have left short."""
+    try:
+        check_image(path, size, thorough=False)
+    except UserError:
+        return False
+    return True

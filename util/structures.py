@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 Array = npt.NDArray[Any]
 
 UNKNOWN = "unknown"
+MAX_BOXES = 2000  # in one image
 CLIP = "openai/clip-vit-base-patch32"  # the encoder of OCA's authors
 UNGROUPED = ""  # the superclass of a user's class, until its looks have given it one
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import ninja
 import torch
@@ -34,6 +35,12 @@ def packaged_toolkit() -> Path | None:
     return next((home for home in homes if (home / "bin/nvcc").exists()), None)
 
 
+def _linked(link: Path, target: str | Path) -> str:
+    link.unlink(missing_ok=True)
+    link.symlink_to(target)
+    return link.name
+
+
 @cache
 def build(source: str) -> tuple[Kernel, Path]:
     """Compile a file of `csrc/` unless it is cached, and load it. Also gives its build folder."""
@@ -56,21 +63,23 @@ def build(source: str) -> tuple[Kernel, Path]:
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), ninja.BIN_DIR])
     with FileLock(folder / "build.lock"):
         (folder / "lock").unlink(missing_ok=True)  # PyTorch's own lock outlives a killed build
+        # PyTorch quotes neither of these paths, so the build reaches them by links in its folder.
+        paths = {"TORCH_LIB_PATH": _linked(folder / "torch_lib", cpp_extension.TORCH_LIB_PATH)}
         if (
             source.endswith(".cu")
-            and (home := packaged_toolkit())
             and "CUDA_HOME" not in os.environ
+            and (home := packaged_toolkit())
         ):
-            cpp_extension.CUDA_HOME = str(home)
-            (runtime := folder / "libcudart.so").unlink(missing_ok=True)  # its name has a version
-            runtime.symlink_to(next(home.glob("lib/libcudart.so.*")))
-        cpp_extension.load(
-            name,
-            [str(SOURCES / source)],
-            extra_cflags=flags,
-            extra_cuda_cflags=CUDA_FLAGS,
-            extra_ldflags=["-L."],
-            build_directory=str(folder),
-            is_python_module=False,
-        )
+            paths["CUDA_HOME"] = _linked(folder / "toolkit", home)
+            _linked(folder / "libcudart.so", next(home.glob("lib/libcudart.so.*")))
+        with patch.dict(vars(cpp_extension), paths):
+            cpp_extension.load(
+                name,
+                [str(SOURCES / source)],
+                extra_cflags=flags,
+                extra_cuda_cflags=CUDA_FLAGS,
+                extra_ldflags=["-L."],
+                build_directory=str(folder),
+                is_python_module=False,
+            )
     return getattr(torch.ops, name).run.default, folder

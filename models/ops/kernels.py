@@ -1,5 +1,6 @@
 """Calling a compiled kernel safely, and deciding whether to trust it."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from functools import cache
@@ -102,11 +103,13 @@ def trusted_kernel(device_type: str) -> Kernel | None:
             with torch.inference_mode(False), torch.autocast(device_type, enabled=False):
                 verify(kernel, device_type)  # leaving inference mode also turns gradients on
             (folder / "verified").touch()
-    except (RuntimeError, OSError, SubprocessError, AssertionError) as error:
+    except (RuntimeError, ValueError, OSError, SubprocessError, AssertionError) as error:
         compiler = "a C++ compiler" if device_type == "cpu" else "a C++ compiler and nvcc"
+        lines = str(error).splitlines()  # a compiler's complaint follows its long command
+        cause = next((line for line in lines if re.search("error:|not found", line)), None)
         warnings.warn(
-            f"deformable attention runs on the slower PyTorch path: its {device_type} kernel "
-            f"did not build or failed its check ({first_line(error)}). It needs {compiler}.",
+            f"deformable attention runs on the slower PyTorch path: its {device_type} kernel did "
+            f"not build or failed its check ({cause or first_line(error)}). It needs {compiler}.",
             stacklevel=2,
         )
         return None
