@@ -1,7 +1,7 @@
 """Export a detector of either kind to ONNX, with its scoring and its class names.
 
-The model takes `image` (H x W x 3 uint8 RGB, of any size) and gives `boxes`, `scores` and
-`labels`. Its metadata holds the names, the size that it was trained at, and the fitted scores.
+The model takes `image` (H x W x 3 uint8 RGB, of any size), resizes it as predict.py does, and
+gives `boxes`, `scores` and `labels`. Its metadata holds the names and the fitted scores.
 
 example:
   python export.py --checkpoint runs/scenes/o1o/task1 --output model.onnx
@@ -14,7 +14,7 @@ from typing import get_args
 from engine.config import DetectorOptions
 from models.config import Scoring
 from models.ood_config import OodScore
-from util.config import Parser
+from util.config import Parser, override
 from util.errors import UserError, one_line_errors
 
 
@@ -24,6 +24,7 @@ def get_parser() -> Parser:
     add("--checkpoint", type=Path, required=True, metavar="PATH", help="as for predict.py")
     add("--output", type=Path, default="model.onnx", metavar="FILE", help="default: model.onnx")
     add("--scoring", choices=get_args(Scoring) + get_args(OodScore), help="as for predict.py")
+    add("--short-side", type=int, metavar="N", help="as for predict.py")
     add("--names", metavar="LIST", help="as for predict.py")
     return parser
 
@@ -37,10 +38,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     from engine.detector import Detector  # torch is slow to import
     from engine.onnx_export import write_onnx
 
-    detector = Detector(
-        args.checkpoint,
-        DetectorOptions(scoring=args.scoring, names=args.names, precision="fp32", device="cpu"),
-    )
+    options = override(DetectorOptions(precision="fp32", device="cpu"), vars(args))
+    detector = Detector(args.checkpoint, options)
     write_onnx(detector, args.output)
     unknown = f" and unknown, {detector.scoring} scoring" if detector.scoring else ""
     print(f"{args.output}: {len(detector.names)} classes{unknown}")

@@ -51,17 +51,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     from engine.detector import Detector  # torch is slow to import
     from engine.discover import GROUPS, PAGE
     from engine.prediction import Prediction
+    from engine.run_folder import locked
 
     detector = Detector(args.checkpoint, options)
     prediction = Prediction(detector, output, args.every, args.discover)
-    write_detections(output / "detections.json", prediction.results(inputs))
+    with locked(output):
+        write_detections(output / "detections.json", prediction.results(inputs))
+        groups = prediction.discovery and prediction.discovery.write(output, detector.names)
     counts = prediction.counts
     print(
         f"{counts['known']:,} known and {counts['unknown']:,} unknown objects in "
         f"{counts['images']:,} images: {output / 'detections.json'}, {output / 'drawn'}"
     )
     if prediction.discovery:
-        groups = prediction.discovery.write(output, detector.names)
         print(f"{groups} groups to name: open {output / PAGE}. As COCO JSON: {output / GROUPS}")
     for fault in prediction.faults:
         print(f"error: {fault}", file=sys.stderr)

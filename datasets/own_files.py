@@ -12,6 +12,7 @@ from util.errors import UserError
 from util.files import read_json, read_lines
 from util.image_files import images_under
 from util.images import upright_size
+from util.spelling import as_on_disk, child
 from util.structures import Sample, name_key
 
 NAME_FILES = ("classes.txt", "obj.names", "classes.names")
@@ -32,12 +33,6 @@ class Catalogue:
             self._labels[name_key(name)] = len(self.names)
             self.names.append(" ".join(name.split()))
         return self._labels[name_key(name)]
-
-
-def child(folder: Path, *names: str) -> Path | None:
-    """The first of these that the folder has, in any letter case."""
-    present = {path.name.casefold(): path for path in folder.iterdir()} if folder.is_dir() else {}
-    return next((present[name.casefold()] for name in names if name.casefold() in present), None)
 
 
 def files_in(folder: Path | None, suffix: str) -> list[Path]:
@@ -93,7 +88,12 @@ def _coco(file: Path, catalogue: Catalogue) -> list[Sample]:
     def find(written: Path) -> Path:
         """Some programs write a path of the labeller's own computer, so its end is enough."""
         parts = PurePosixPath(str(written).replace("\\", "/")).parts
-        paths = (folder.joinpath(*parts[i:]) for i in range(len(parts)) for folder in folders)
+        paths = (
+            spelt(folder.joinpath(*parts[i:]))
+            for spelt in (Path, as_on_disk)
+            for i in range(len(parts))
+            for folder in folders
+        )
         if written.is_absolute() and written.is_file():
             return written
         return next(filter(Path.is_file, paths), folders[0] / written)
@@ -121,10 +121,10 @@ def _voc(annotations: Sequence[Path], root: Path, catalogue: Catalogue) -> list[
     by_stem: dict[str, set[Path]] = {}
     for folder in filter(None, (root, next(filter(None, homes), None)) if annotations else ()):
         for path in images_under(folder):
-            by_stem.setdefault(path.stem.casefold(), set()).add(path)
+            by_stem.setdefault(name_key(path.stem), set()).add(path)
     samples = []
     for file in annotations:
-        images = sorted(by_stem.get(file.stem.casefold(), ()))
+        images = sorted(by_stem.get(name_key(file.stem), ()))
         for narrowed in (
             [path for path in images if path.parent == file.parent],
             [path for path in images if path.parent.name == file.parent.name],
@@ -146,15 +146,16 @@ def _listed(file: Path, catalogue: Catalogue) -> list[Sample]:
     sets = next((p for p in file.parents if p.name.casefold() == "imagesets"), None)
     if sets is None:
         lines = [line.replace("\\", "/") for line in read_ids(file)]
-        paths = [file.parent / line for line in lines]
+        paths = [as_on_disk(file.parent / line) for line in lines]
         # CVAT's lists start with a folder, data/, that its export lacks.
         paths = [
-            path if path.exists() else file.parent / line.removeprefix("data/")
+            path if path.exists() else as_on_disk(file.parent / line.removeprefix("data/"))
             for path, line in zip(paths, lines, strict=True)
         ]
         return _yolo(paths, file.parent, catalogue)
-    by_stem = {path.stem: path for path in _xml_files(sets.parent)}
-    ids = read_ids(file)
+    files = _xml_files(sets.parent)
+    by_stem = {name_key(path.stem): path for path in files} | {path.stem: path for path in files}
+    ids = [stem if stem in by_stem else name_key(stem) for stem in read_ids(file)]
     if missing := [stem for stem in ids if stem not in by_stem]:
         raise UserError(f"{file} lists {missing[0]!r}, which has no XML file; remove that line")
     return _voc([by_stem[stem] for stem in ids], sets.parent, catalogue)

@@ -7,9 +7,10 @@ from typing import Any
 
 import yaml
 
-from datasets.own_files import child, coco_files, files_in
+from datasets.own_files import coco_files, files_in
 from util.errors import UserError, nearest
 from util.files import read_bytes
+from util.spelling import as_on_disk, child
 
 SPELLINGS = {
     "train": ("train", "training", "train2017"),
@@ -117,7 +118,7 @@ def _described(file: Path, within: tuple[Path, ...]) -> Layout:
         paths.append(file.parent / path.as_posix().removeprefix("../"))
         if "roboflow" in content:
             paths.insert(0, file.parent.joinpath(*path.parts[-2:]))
-        found = list(filter(Path.exists, paths))[:1]
+        found = list(filter(Path.exists, paths + list(map(as_on_disk, paths))))[:1]
         if not found and (key == "train" or "roboflow" not in content):
             raise UserError(f"{file} names {written}, which does not exist; correct the path")
         return found

@@ -8,18 +8,19 @@ import numpy as np
 from util.errors import UserError
 from util.files import read_lines
 from util.images import upright_size
+from util.spelling import as_on_disk
 from util.structures import Array, Sample
 
 
 def label_file(image: Path) -> Path:
     """Under `labels` in place of the last `images` in its path, or else beside it."""
-    for folder in image.parents:
-        if folder.name.casefold() == "images":
-            for name in ("labels", "Labels"):
-                if (path := folder.with_name(name) / image.relative_to(folder)).parent.is_dir():
-                    return path.with_suffix(".txt")
-            break
-    return image.with_suffix(".txt")
+    path = image.with_suffix(".txt")
+    if images := next((f for f in image.parents if f.name.casefold() == "images"), None):
+        apart = images.with_name("labels") / path.relative_to(images)
+        path = apart if as_on_disk(apart.parent).is_dir() else path
+    found = as_on_disk(path)
+    is_anothers = found.stem != image.stem and image.with_stem(found.stem).exists()
+    return path if is_anothers else found
 
 
 def _corners(values: Array) -> Array:

@@ -25,6 +25,8 @@ from util.process import is_first, say
 from util.structures import Sample
 
 FORMAT = 1  # of config.json and metrics.json, and so of the folder
+PARTIAL = ".*.partial"  # what a killed write leaves
+OWN_FOLDERS = ("stage*", "figures", "eval-*", "drawn", "frames")  # any other may be another run's
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -43,10 +45,9 @@ def locked(folder: Path) -> Iterator[None]:
             folder.mkdir(parents=True, exist_ok=True)
             try:
                 stack.enter_context(FileLock(folder / ".lock", timeout=0))
-                for partial in folder.rglob(".*.partial"):  # left by a killed write
-                    # An OOD run's folder may also hold open-world tasks, which have their own lock.
-                    if not partial.relative_to(folder).parts[0].startswith("task"):
-                        partial.unlink()
+                own = [part for name in OWN_FOLDERS for part in folder.glob(f"{name}/**/{PARTIAL}")]
+                for partial in (*folder.glob(PARTIAL), *own):
+                    partial.unlink()
             except Timeout:
                 free = False
         if not agreed(free):

@@ -1,5 +1,6 @@
 """The figures that a run leaves in `figures/`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,11 @@ def new_figure(columns: int) -> tuple[Any, Any]:
     return figure, figure.subplots(1, columns, squeeze=False)[0]
 
 
+def as_text(name: str) -> str:
+    """Matplotlib would take $ for mathematics, and hide a label that starts with _."""
+    return re.sub("^_", " _", name.replace("$", r"\$"))
+
+
 def save_figure(path: Path, figure: Any) -> None:
     with atomic_write(path, durable=False) as file:
         figure.savefig(file, format="png", dpi=110)
@@ -71,7 +77,7 @@ def plot_embeddings(path: Path, queries: Array, groups: Sequence[str]) -> None:
             if group == UNKNOWN
             else {"marker": "o^"[index // 10 % 2]}
         )
-        axes.scatter(*points[np.array(groups) == group].T, s=10, label=group, **style)
+        axes.scatter(*points[np.array(groups) == group].T, s=10, label=as_text(group), **style)
     axes.set(title="Queries matched to test objects, by superclass (PCA)", xticks=[], yticks=[])
     figure.legend(loc="outside right center", frameon=False)
     save_figure(path, figure)
@@ -98,7 +104,7 @@ def plot_trade_off(path: Path, rows: Mapping[str, Sequence[Mapping[str, Any]]]) 
     figure, (axes,) = new_figure(1)
     for title, runs in rows.items():
         points = np.array([(run["unknown_recall"] or 0, run["map_both"]) for run in runs])
-        (mean,) = axes.plot(*points.mean(0), "o", label=title)
+        (mean,) = axes.plot(*points.mean(0), "o", label=as_text(title))
         axes.plot(*points.T, ".", color=mean.get_color(), alpha=0.4)
     axes.set(xlabel="U-Recall", ylabel="known mAP")
     figure.legend(loc="outside right center", frameon=False)

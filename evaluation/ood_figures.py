@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from evaluation.figures import new_figure, save_figure
+from evaluation.figures import as_text, new_figure, save_figure
 from util.draw import SMALLEST_SIDE, save_picture, sheet
 from util.images import read_image
 from util.structures import Array, Sample
@@ -43,7 +43,9 @@ def plot_histograms(
     edges = np.linspace(low, max(high, np.nextafter(low, np.inf) + 1e-9 * abs(low)), 41)
     for name, own in values.items():
         shares = np.histogram(own.clip(low, high), edges)[0] / max(len(own), 1)
-        axes.stairs(100 * shares, edges, fill=True, alpha=0.5, label=f"{name} ({len(own):,})")
+        axes.stairs(
+            100 * shares, edges, fill=True, alpha=0.5, label=as_text(f"{name} ({len(own):,})")
+        )
     if gamma is not None:
         axes.axvline(gamma, color="black", linestyle="--", label="γ: 95% of ID pass")
     axes.set(xlabel=f"{score} score", ylabel="% of the set's detections")
@@ -57,8 +59,10 @@ def plot_rocs(path: Path, rocs: Mapping[str, Mapping[str, Sequence[float]]]) -> 
     for axes, (name, curves) in zip(panels, rocs.items(), strict=True):
         for index, (score, passing) in enumerate(curves.items()):
             style = ("-", "--", ":")[index // 10 % 3]
-            axes.plot(100 * np.array(passing), range(len(passing)), style, label=score)
+            axes.plot(100 * np.array(passing), range(len(passing)), style, label=as_text(score))
         axes.axhline(95, color="0.7", linewidth=0.5)
-        axes.set(title=name, xlabel="% of OOD detections accepted", ylabel="% of ID accepted")
+        axes.set(
+            title=as_text(name), xlabel="% of OOD detections accepted", ylabel="% of ID accepted"
+        )
         axes.legend(fontsize="small", frameon=False, loc="lower right")
     save_figure(path, figure)

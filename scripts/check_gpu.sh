@@ -37,6 +37,11 @@ whole() { # The golden model; then each program on scenes, killed once, resumed,
     for benchmark in scenes-6+4 scenes-open-vocabulary; do
         launch ood --benchmark "$benchmark" "${flags[@]}" --output "$runs/$benchmark"
     done
+    for method in plain vos; do
+        launch ood --benchmark scenes --method "$method" "${flags[@]}" --output "$runs/$method"
+    done
+    launch open_world --benchmark scenes --precision fp16 "${flags[@]}" --output "$runs/fp16"
+    launch open_world --benchmark scenes --compile "${flags[@]}" --output "$runs/compiled"
     launch open_world --benchmark scenes --preset laptop --backbone-weights none --short-side 98 \
         "${flags[@]}" --output "$runs/laptop"
     for run in "$runs/open_world/task1" "$runs/ood"; do

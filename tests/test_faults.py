@@ -28,6 +28,7 @@ from engine.checks import check_images
 from engine.config import Machine
 from engine.devices import Hardware
 from engine.infer import infer
+from engine.run_folder import locked
 from evaluation.open_world import evaluate
 from evaluation.results import read_detections, write_detections
 from evaluation.staged import incremental_metrics
@@ -40,7 +41,7 @@ from tests.conftest import (
     same_weights,
     write_noise,
 )
-from util.errors import UserError
+from util.errors import UserError, one_line_errors
 from util.files import read_json, read_lines
 from util.structures import Detections, Sample
 
@@ -176,6 +177,22 @@ def test_a_run_is_not_reused_for_other_pseudo_labels(tmp_path, capsys):
     open_world(*flags)
     file.write_text(file.read_text().replace("0.9", "0.8"))
     assert "pseudo-label-digest" in error_of(capsys, main_open_world.main, *flags)
+
+
+def test_a_run_clears_its_own_cut_files_and_no_other_runs(tmp_path):
+    own = [tmp_path / ".a.1.partial", tmp_path / "drawn/b/.c.1.partial"]
+    others = [tmp_path / "task1/.a.1.partial", tmp_path / "vos/stages/.a.1.partial"]
+    for path in own + others:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    with locked(tmp_path):
+        assert sorted(tmp_path.rglob("*.partial")) == others
+
+
+def test_ctrl_c_gives_one_line(capsys):
+    with pytest.raises(SystemExit, match="130"), one_line_errors():
+        raise KeyboardInterrupt
+    assert "resumes" in capsys.readouterr().err
 
 
 def read_xml(path):

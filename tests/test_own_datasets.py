@@ -5,6 +5,8 @@ import json
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 import main_open_world
@@ -15,6 +17,7 @@ from datasets.own import OwnDataset
 from engine.build import build_model
 from engine.checkpoint import load_checkpoint
 from engine.presets import make_config
+from evaluation.figures import plot_embeddings
 from tests.conftest import (
     error_of,
     ood,
@@ -66,9 +69,9 @@ def write_voc(root, boxes=BOXES):
     return root
 
 
-def write_yolo(root, images="images", labels="labels"):
+def write_yolo(root, images="images", labels="labels", boxes=BOXES):
     (root / labels).mkdir(parents=True)
-    for stem, objects in BOXES.items():
+    for stem, objects in boxes.items():
         write_noise(root / f"{images}/{stem}.png", np.random.default_rng(0))
         lines = [
             f"{int(name == 'cat')} {(x0 + x1) / 128} {(y0 + y1) / 96} "
@@ -341,3 +344,42 @@ def test_cvats_yolo_lists_are_the_splits(tmp_path):
     (tmp_path / "valid.txt").write_text("data/obj_data/cam0_0001.png")
     assert [*objects_of(tmp_path)] == ["000005", "1234"]
     assert [*objects_of(tmp_path, "test")] == ["cam0_0001"]
+
+
+@pytest.mark.parametrize("write", [write_yolo, write_voc, lambda root: write_coco(root / "a.json")])
+def test_names_match_across_letter_case_and_forms_of_accent(tmp_path, write):
+    """The annotations come from Windows, and the images from a Mac."""
+    path = write(tmp_path)
+    expected = sorted(objects_of(path).values())
+    for file in list(tmp_path.rglob("cam0_0001.*")):
+        is_image = file.suffix not in (".txt", ".xml")
+        file.rename(
+            file.with_stem("cafe\u0301")
+            if is_image
+            else file.with_name(f"CAFÉ{file.suffix.upper()}")
+        )
+    if path.is_file():
+        described(path, path.read_text().replace("cam0_0001.jpg", "Café.JPG"))
+    assert sorted(objects_of(path).values()) == expected
+    assert ClassSplit.flat(["café"]).label_or_unknown("Cafe\u0301") == 0
+
+
+def test_an_image_does_not_take_the_labels_of_its_namesake(tmp_path):
+    write_noise(write_yolo(tmp_path) / "images/CAM0_0001.png", np.random.default_rng(0))
+    assert sorted(map(len, objects_of(tmp_path).values())) == [0, 0, 1, 2, 2]
+
+
+BOX = st.tuples(st.integers(0, 30), st.integers(0, 20), st.integers(33, 64), st.integers(23, 48))
+
+
+@given(st.lists(st.tuples(st.sampled_from(["dog", "cat"]), BOX), min_size=1, max_size=4))
+def test_any_boxes_survive_each_format(tmp_path_factory, objects):
+    root, boxes = tmp_path_factory.mktemp("formats"), {"a": objects}
+    assert objects_of(write_coco(root / "coco/a.json", boxes)) == boxes
+    assert objects_of(write_voc(root / "voc", boxes)) == boxes
+    assert objects_of(write_yolo(root / "yolo", boxes=boxes)) == boxes
+
+
+def test_a_name_stays_text_in_a_plot(tmp_path):
+    plot_embeddings(tmp_path / "a.png", np.eye(2), ["$5 or $\\6", "_private"])
+    assert (tmp_path / "a.png").exists()

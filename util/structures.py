@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
+from unicodedata import normalize
 
 import numpy as np
 import numpy.typing as npt
@@ -27,8 +28,8 @@ UNGROUPED = ""  # the superclass of a user's class, until its looks have given i
 
 
 def name_key(name: str) -> str:
-    """What two spellings of one class name have in common."""
-    return " ".join(name.split()).casefold()
+    """What two spellings of one name have in common. macOS stores é as two characters."""
+    return normalize("NFC", " ".join(name.split())).casefold()
 
 
 @dataclass(frozen=True)
