@@ -21,7 +21,7 @@ from models.criterion import (
     relative_targets,
     to_corners,
 )
-from models.denoising import noised_queries, own_targets
+from models.denoising import copied, noised_queries, own_targets
 from models.dense import QUERIES_PER_TARGET, Cells, DenseQueries, Starts, assign, distinct
 from models.layers import MLP, PRIOR_LOGIT, classifier, logit
 from models.novelty import ClassDistance, strangeness, unknown_probability
@@ -152,7 +152,7 @@ class DeformableDETR(nn.Module):
         targets, queries = relative_targets(batch), self.config.queries
         noised = None
         if self.denoises:
-            noised = noised_queries(targets, self.label_enc, queries, self.loss)
+            noised = noised_queries(copied(targets), self.label_enc, queries, self.loss)
         decoded, boxes, dense = self.decode(batch, noised)
         if not (self.dense and dense):
             return self.losses(self.heads(decoded, boxes), targets, batch.target_share)
@@ -170,7 +170,7 @@ class DeformableDETR(nn.Module):
         assigned = match(ordinary["class"], ordinary["boxes"], targets, self.loss)
         losses = self.ordinary_losses(ordinary, goals_of(assigned, targets, unknown, divisor))
         if self.denoises:
-            groups = self.loss.denoising_groups
+            groups, targets = self.loss.denoising_groups, copied(targets)
             local = self.loss.local_denoising_divisor
             divisor = groups * loss_divisor(targets, None if local else share)
             goals = goals_of(own_targets(targets, groups), targets, unknown, divisor)

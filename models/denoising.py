@@ -10,6 +10,12 @@ from torch import Tensor, nn
 from models.config import LossConfig
 from util.batch import Targets
 
+MOST_COPIED = 100  # of an image's targets: attention grows with the square of the copies
+
+
+def copied(targets: Targets) -> Targets:
+    return Targets(*(values[:, :MOST_COPIED] for values in targets))
+
 
 def noised_queries(
     targets: Targets, label_enc: nn.Embedding, queries: int, config: LossConfig

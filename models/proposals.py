@@ -19,6 +19,7 @@ from models.regions import (
     encode,
     has_area,
     iou,
+    nearest_boxes,
     pool_regions,
     sample,
     with_coarser_levels,
@@ -33,11 +34,6 @@ def centerness(anchors: Tensor, boxes: Tensor) -> Tensor:
     before, after = centres - boxes[..., :2], boxes[..., 2:] - centres
     balance = torch.minimum(before, after).clamp(min=0) / torch.maximum(before, after).clamp(1e-6)
     return balance.prod(-1).sqrt()
-
-
-def nearest_target(overlaps: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-    best, index = overlaps.max(-1)
-    return best, targets.boxes.take_along_dim(index[..., None], 1)
 
 
 class ProposalNetwork(nn.Module):
@@ -116,11 +112,10 @@ class ProposalNetwork(nn.Module):
     ) -> dict[str, Tensor]:
         size = self.config.anchor_samples
         inside = ((anchors[..., :2] >= 0) & (anchors[..., 2:] <= sizes[:, None])).all(-1)
-        # An image at a time: there are some 90,000 anchors.
-        overlaps = torch.stack([iou(anchors[0, :, None], own) for own in targets.boxes])
-        overlaps *= inside[..., None]  # (B, A, T)
-        best, wanted = nearest_target(overlaps, targets)
-        favourite = ((overlaps == overlaps.amax(1, keepdim=True)) & (overlaps >= 0.3)).any(-1)
+        each = zip(targets.boxes, inside, strict=True)
+        matches = [nearest_boxes(anchors[0], own, 0.3, usable) for own, usable in each]
+        best, nearest, favourite = map(torch.stack, zip(*matches, strict=True))
+        wanted = targets.boxes.take_along_dim(nearest[..., None], 1)
         positive, negative = sample(
             (best >= 0.7) | favourite, inside & (best < 0.3), size, size // 2
         )
@@ -136,7 +131,8 @@ class ProposalNetwork(nn.Module):
     ) -> dict[str, Tensor]:
         size = self.config.region_samples
         regions = torch.cat([regions, targets.boxes], 1)
-        best, wanted = nearest_target(iou(regions[:, :, None], targets.boxes[:, None]), targets)
+        best, nearest = iou(regions[:, :, None], targets.boxes[:, None]).max(-1)
+        wanted = targets.boxes.take_along_dim(nearest[..., None], 1)
         positive, negative = sample(best >= 0.5, best < 0.5, size, size // 4)
         divisor = (positive | negative).sum()  # negatives take no loss, so they are never pooled
         images, picks = positive.nonzero().unbind(1)

@@ -10,6 +10,7 @@ from torchvision.ops import batched_nms, nms
 from models.roi_align import roi_align
 
 DELTA_SCALE = (0.1, 0.1, 0.2, 0.2)
+BOXES_AT_ONCE = 64
 
 
 def iou(first: Tensor, second: Tensor) -> Tensor:
@@ -19,6 +20,23 @@ def iou(first: Tensor, second: Tensor) -> Tensor:
     shared = (r1.minimum(r2) - l1.maximum(l2)).relu() * (b1.minimum(b2) - t1.maximum(t2)).relu()
     areas = (r1 - l1).relu() * (b1 - t1).relu() + (r2 - l2).relu() * (b2 - t2).relu()
     return torch.div(shared, (areas - shared).clamp(min=1e-6))
+
+
+def nearest_boxes(
+    anchors: Tensor, boxes: Tensor, favourite_iou: float, usable: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """(A,) each: an anchor's best IoU with the (T, 4) boxes, that box's row, and whether it is some
+    box's best anchor, by `favourite_iou` or more. A few boxes at a time: A reaches 270,000."""
+    parts = []
+    for start in range(0, len(boxes), BOXES_AT_ONCE):
+        overlaps = iou(boxes[start : start + BOXES_AT_ONCE, None], anchors)
+        overlaps = overlaps if usable is None else overlaps * usable
+        best, nearest = overlaps.max(0)
+        favourite = (overlaps >= overlaps.amax(1, keepdim=True).clamp(min=favourite_iou)).any(0)
+        parts.append((best, nearest + start, favourite))
+    bests, nearests, favourites = map(torch.stack, zip(*parts, strict=True))
+    best, part = bests.max(0)
+    return best, nearests.gather(0, part[None])[0], favourites.any(0)
 
 
 def encode(regions: Tensor, boxes: Tensor, scale: Sequence[float] = DELTA_SCALE) -> Tensor:

@@ -17,7 +17,7 @@ from models.regions import (
     decode,
     encode,
     has_area,
-    iou,
+    nearest_boxes,
     sample,
     with_coarser_levels,
 )
@@ -87,7 +87,7 @@ class RPN(nn.Module):
         anchors = torch.cat([level.anchors for level in levels])
         logits = torch.cat([level.logits for level in levels], 1)
         deltas = torch.cat([level.deltas for level in levels], 1)
-        matches = [match_anchors(anchors, own) for own in boxes]  # A reaches 270,000
+        matches = [match_anchors(anchors, own) for own in boxes]
         positive, negative, nearest = map(torch.stack, zip(*matches, strict=True))
         size = self.config.anchor_samples
         positive, negative = sample(positive, negative, size, size // 2)
@@ -105,8 +105,6 @@ class RPN(nn.Module):
 
 def match_anchors(anchors: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """(A,) each: positive, negative, and the nearest box. A box's best anchors are positive."""
-    overlaps = iou(boxes[:, None], anchors)
-    best, nearest = overlaps.max(0)
-    favourite = ((overlaps == overlaps.amax(1, keepdim=True)) & (overlaps > 0)).any(0)
+    best, nearest, favourite = nearest_boxes(anchors, boxes, torch.finfo().tiny)
     positive = (best >= POSITIVE_IOU) | favourite
     return positive, (best < NEGATIVE_IOU) & ~positive, nearest

@@ -1,7 +1,8 @@
-"""Imports go one way, and the contributing page's example works."""
+"""Imports go one way, and the manual's examples work."""
 
 import ast
 import re
+import shlex
 
 import pytest
 
@@ -54,3 +55,17 @@ def test_every_link_in_the_manual_leads_somewhere():
                     re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
                 ]
                 assert anchor in slugs, (page, anchor)
+
+
+def test_every_command_in_the_manual_has_its_program_and_flags():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    text = "\n".join(page.read_text().replace("\\\n", "") for page in pages)
+    commands = re.findall(
+        r"\b(?:python|torchrun|bash)(?: --\S+ \d+)? (\S+\.(?:py|sh))([^`#\n]*)", text
+    )
+    assert len(commands) > 50
+    for script, flags in commands:
+        source = (ROOT / script).read_text()
+        if script.endswith(".sh"):
+            script = "main_ood" if "ood_experiment" in source else "main_open_world"
+        __import__(script.removesuffix(".py")).get_parser().parse_args(shlex.split(flags))

@@ -274,3 +274,11 @@ def test_another_backbone_takes_its_own_weights():
         "timm/resnet18.a1_in1k",
     )
     assert weights("scenes", backbone="resnet50", backbone_weights="none") == ("none", "none")
+
+
+def test_a_crowded_image_does_not_grow_the_noised_queries():
+    model, lengths = tiny()[0], []
+    model.decoder.register_forward_hook(lambda _, __, output: lengths.append(output[0].shape[2]))
+    for count in (100, 300):
+        model(collate(examples(count)))
+    assert lengths == [216, 216]

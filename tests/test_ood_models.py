@@ -136,7 +136,9 @@ def test_detections_equal_those_of_torchvisions_faster_rcnn_with_the_same_weight
     torch.testing.assert_close(probabilities.amax(1), found.confidence)
 
 
-def test_anchors_are_matched_as_by_torchvision():
+@pytest.mark.parametrize("at_once", [2, 64])
+def test_anchors_are_matched_as_by_torchvision(monkeypatch, at_once):
+    monkeypatch.setattr("models.regions.BOXES_AT_ONCE", at_once)
     model, batch = model_of("plain"), batch_of(4)
     anchors = model.rpn(model.feature_maps(model.stages(batch)))[0].anchors
     positive, negative, nearest = match_anchors(
