@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from datasets.coco import coco_samples
 from datasets.voc import read_ids, read_voc
@@ -12,7 +12,7 @@ from util.errors import UserError
 from util.files import read_json, read_lines
 from util.image_files import images_under
 from util.images import upright_size
-from util.spelling import as_on_disk, child
+from util.spelling import child, located
 from util.structures import Sample, name_key
 
 NAME_FILES = ("classes.txt", "obj.names", "classes.names")
@@ -85,25 +85,12 @@ def _coco(file: Path, catalogue: Catalogue) -> list[Sample]:
         if folder and folder.is_dir()
     ]
 
-    def find(written: Path) -> Path:
-        """Some programs write a path of the labeller's own computer, so its end is enough."""
-        parts = PurePosixPath(str(written).replace("\\", "/")).parts
-        paths = (
-            spelt(folder.joinpath(*parts[i:]))
-            for spelt in (Path, as_on_disk)
-            for i in range(len(parts))
-            for folder in folders
-        )
-        if written.is_absolute() and written.is_file():
-            return written
-        return next(filter(Path.is_file, paths), folders[0] / written)
-
-    paths = {sample.path: find(sample.path) for sample in samples}
+    paths = {sample.path: located(str(sample.path), folders) for sample in samples}
     first = {path: written for written, path in reversed(paths.items())}
-    if clash := next((w for w, path in paths.items() if first[path].parent != w.parent), None):
+    if clash := next((w for w, path in paths.items() if first[path] != w), None):
         raise UserError(
             f"{file} names {first[paths[clash]]} and {clash}, but only one image of that name is "
-            "here; restore their folders"
+            "here; restore the other"
         )
     kept = (s for s in samples if not catalogue.subset or paths[s.path].exists())
     placed = (replace(sample, path=paths[sample.path]) for sample in kept)
@@ -145,13 +132,7 @@ def _listed(file: Path, catalogue: Catalogue) -> list[Sample]:
     """VOC's ids under ImageSets, or else the paths of YOLO's images."""
     sets = next((p for p in file.parents if p.name.casefold() == "imagesets"), None)
     if sets is None:
-        lines = [line.replace("\\", "/") for line in read_ids(file)]
-        paths = [as_on_disk(file.parent / line) for line in lines]
-        # CVAT's lists start with a folder, data/, that its export lacks.
-        paths = [
-            path if path.exists() else as_on_disk(file.parent / line.removeprefix("data/"))
-            for path, line in zip(paths, lines, strict=True)
-        ]
+        paths = [located(line, [file.parent]) for line in read_ids(file)]
         return _yolo(paths, file.parent, catalogue)
     files = _xml_files(sets.parent)
     by_stem = {name_key(path.stem): path for path in files} | {path.stem: path for path in files}

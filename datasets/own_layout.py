@@ -111,15 +111,18 @@ def _described(file: Path, within: tuple[Path, ...]) -> Layout:
         return values
 
     def locate(key: str, written: str) -> list[Path]:
-        """Roboflow writes other paths for the folders beside its file, even for absent splits."""
+        """Roboflow writes ../test/images for a folder beside its file, even if there is none, and
+        its Python package puts the export's own name first."""
         path = Path(written.replace("\\", "/"))
+        is_roboflows = "roboflow" in content and path.parts[:1] == ("..",)
         roots = [file.parent / root for root in texts("path", content.get("path", []))]
         paths = [root / path for root in (*roots, file.parent)]
-        paths.append(file.parent / path.as_posix().removeprefix("../"))
-        if "roboflow" in content:
-            paths.insert(0, file.parent.joinpath(*path.parts[-2:]))
+        if path.parts[:1] == ("..",):
+            paths.insert(0 if is_roboflows else len(paths), file.parent.joinpath(*path.parts[1:]))
+        elif "roboflow" in content:
+            paths.append(file.parent.joinpath(*path.parts[-2:]))
         found = list(filter(Path.exists, paths + list(map(as_on_disk, paths))))[:1]
-        if not found and (key == "train" or "roboflow" not in content):
+        if not found and (key == "train" or not is_roboflows):
             raise UserError(f"{file} names {written}, which does not exist; correct the path")
         return found
 

@@ -13,6 +13,7 @@ from util.structures import Array, Sample
 
 SIDES_BEFORE_CROP = (400, 500, 600)
 CROP_SIDES = (384, 600)
+MAX_SIDE = 8192
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class ImageConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "short_side long_side train_sides multiple views")
-        require(self, "short_side long_side train_sides", "at most 8192", lambda side: side <= 8192)
+        require(self, "short_side long_side train_sides", f"at most {MAX_SIDE}", MAX_SIDE.__ge__)
         require(self, "zoom", "from 0 to 0.9", lambda share: 0 <= share <= 0.9)
 
     @property

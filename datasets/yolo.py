@@ -7,6 +7,7 @@ import numpy as np
 
 from util.errors import UserError
 from util.files import read_lines
+from util.image_files import IMAGE_SUFFIXES
 from util.images import upright_size
 from util.spelling import as_on_disk
 from util.structures import Array, Sample
@@ -19,8 +20,11 @@ def label_file(image: Path) -> Path:
         apart = images.with_name("labels") / path.relative_to(images)
         path = apart if as_on_disk(apart.parent).is_dir() else path
     found = as_on_disk(path)
-    is_anothers = found.stem != image.stem and image.with_stem(found.stem).exists()
-    return path if is_anothers else found
+    if found.stem != image.stem:  # unless it is another image's
+        others = (as_on_disk(image.with_name(found.stem + suffix)) for suffix in IMAGE_SUFFIXES)
+        if any(other.stem == found.stem and other.exists() for other in others):
+            return path
+    return found
 
 
 def _corners(values: Array) -> Array:

@@ -12,7 +12,7 @@ from util.process import cores_per_process, progress
 from util.structures import MAX_BOXES, Sample
 
 AT_ONCE = 200
-MOST_DECODED = 20_000  # images for each core: about half a minute
+MOST_DECODED = 6 * 10**9  # pixels for each core: under half a minute
 
 
 def require_batches(sizes: Mapping[str, int]) -> None:
@@ -53,7 +53,8 @@ def check_images(samples: list[Sample]) -> None:
     mine = my_shard(samples)
     with ThreadPoolExecutor(cores_per_process()) as pool:
         parts = [mine[start : start + AT_ONCE] for start in range(0, len(mine), AT_ONCE)]
-        check = partial(_faults, len(mine) <= MOST_DECODED * cores_per_process())
+        pixels = sum(sample.size[0] * sample.size[1] for sample in mine)
+        check = partial(_faults, pixels <= MOST_DECODED * cores_per_process())
         faults = progress(pool.map(check, parts), "checking images", total=len(parts), delay=2)
         own = [fault for part in faults for fault in part]
     if everyone := [fault for share in gather(own) for fault in share]:

@@ -47,6 +47,7 @@ class Schedule:
         stretch = (steps or typed.get(f"{prefix}epochs", self.epochs)) / (self.steps or self.epochs)
         drops = [drop * stretch for drop in self.lr_drops]
         least = 0 if f"{prefix}epochs" in typed else self.least_steps
+        least = typed.get(f"{prefix}least_steps", least)
         return {f"{prefix}steps": steps, f"{prefix}lr_drops": drops, f"{prefix}least_steps": least}
 
 

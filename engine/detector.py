@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from datasets.loader import collate
 from datasets.staged import host_of
-from datasets.transforms import for_inference
+from datasets.transforms import MAX_SIDE, for_inference
 from engine.appearance import describe_boxes, general_maps
 from engine.build import require_offered, restore_model, restore_ood_model
 from engine.calibration import shown
@@ -130,7 +130,9 @@ class Detector:
         )
         self.model, self.scoring = self._find.model, self._find.scoring
         images, self.min_score = stored.config.images, options.min_score
-        self.images = replace(images, short_side=options.short_side or images.short_side)
+        short = options.short_side or images.short_side
+        long = max(images.long_side, min(images.long_side * short // images.short_side, MAX_SIDE))
+        self.images = replace(images, short_side=short, long_side=long)
         self.names = self._find.names
 
     def describe(self, image: Image.Image, boxes: Array) -> Array:

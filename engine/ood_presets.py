@@ -12,13 +12,15 @@ from engine.ood_config import OodConfig
 from engine.presets import (
     LAPTOP_IMAGES,
     default_preset,
+    implied_by_backbone,
     implied_schedules,
-    implied_weights,
     tiny_images,
 )
 from models.ood_config import BaselineConfig, RcnnConfig, SrVaeConfig, VocabularyConfig
 from util.config import override_sections
 from util.errors import UserError
+
+BOX_COUNTS = ("per_level", "proposals", "train_proposals", "region_samples")  # follow the size
 
 
 def paper(benchmark: str) -> OodConfig:
@@ -155,13 +157,12 @@ def make_ood_config(typed: Mapping[str, Any]) -> OodConfig:
     preset = typed.get("preset") or default_preset(benchmark)
     base = _recipe(preset, benchmark)
     later = {"second_": base.train_second, "third_": base.train_third}
-    implied = implied_schedules(base.train, later, typed) | implied_weights(
-        base.model.backbone, typed
-    )
+    implied = implied_by_backbone(base.model, typed, ["", *later])
+    implied |= implied_schedules(base.train, later, typed)
     if "short_side" in typed:
         area = min(1, (typed["short_side"] / base.images.short_side) ** 2)
         implied["train_sides"] = ()
-        for name in ("per_level", "proposals", "train_proposals", "region_samples"):
+        for name in BOX_COUNTS:
             count = getattr(base.model, name)
             implied[name] = count and max(min(count, 32), round(count * area))
     config = override_sections(base, implied | dict(typed) | {"preset": preset})

@@ -11,7 +11,7 @@ from engine.checks import check_images
 from engine.devices import Hardware
 from engine.ood_command import OodCommand
 from engine.ood_config import OodConfig
-from engine.ood_presets import make_ood_config
+from engine.ood_presets import BOX_COUNTS, make_ood_config
 from engine.ood_report import TestSets, evaluate_run
 from engine.ood_training import train_method
 from engine.run_folder import locked, say_where
@@ -23,15 +23,24 @@ from evaluation.tables import markdown
 from util.process import say
 
 
+def _inherited(start: Checkpoint[OodConfig], typed: dict[str, Any]) -> dict[str, Any]:
+    """Its detector and image size, and its data unless another benchmark is typed. A later stage
+    of iOD or OCA takes every flag."""
+    config, benchmark = start.config, start.config.data.benchmark
+    kept = {*asdict(config.images), *BOX_COUNTS}
+    if {host_of(benchmark), host_of(typed.get("benchmark"))} != {"ood"}:
+        start.require(typed.get("benchmark"), None)
+        kept |= start.flags.keys()
+    elif typed.get("benchmark", benchmark) == benchmark:
+        kept |= asdict(config.data).keys()
+    flags = {name: value for name, value in start.flags.items() if name in kept}
+    model = {name: value for name, value in asdict(config.model).items() if name not in BOX_COUNTS}
+    return flags | model | {"preset": config.run.preset, "benchmark": benchmark}
+
+
 def run_method(command: OodCommand, flags: dict[str, Any], hardware: Hardware) -> None:
     start = load_ood_checkpoint(Path(command.checkpoint)) if command.checkpoint else None
-    if start:
-        inherited = asdict(start.config.model) | {"preset": start.config.run.preset}
-        if {host_of(start.config.data.benchmark), host_of(flags.get("benchmark"))} != {"ood"}:
-            start.require(flags.get("benchmark"), None)  # it is an earlier stage of the same run
-            inherited = start.flags | inherited
-        flags = {"benchmark": start.config.data.benchmark} | inherited | flags
-    flags = command.with_benchmark(flags)
+    flags = command.with_benchmark((_inherited(start, flags) if start else {}) | flags)
     config, folder = make_ood_config(flags), command.output_folder(flags)
     say(f"{flags['benchmark']}: {config.model.method}, preset {config.run.preset}, in {folder}")
     job = _run_ood if host_of(config.data.benchmark) == "ood" else _run_stages

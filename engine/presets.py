@@ -1,6 +1,6 @@
 """Each recipe as a function that returns a whole config, and how typed flags change one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -139,6 +139,8 @@ def implied_schedules(
     implied: dict[str, Any] = {}
     for name in typed.keys() & asdict(first).keys() - {"lr_drops"}:
         for prefix, schedule in later.items():
+            if name == "steps" and f"{prefix}epochs" in typed:
+                continue
             implied[prefix + name] = typed[name]
             if name in ("lr", "backbone_lr") and getattr(first, name):  # in proportion
                 implied[prefix + name] *= getattr(schedule, name) / getattr(first, name)
@@ -147,23 +149,36 @@ def implied_schedules(
     return implied
 
 
-def implied_weights(usual: str, typed: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    """Another backbone than the preset's takes weights of its own."""
-    backbone = typed.get(f"{prefix}backbone", usual)
-    weights = {"tiny": "none", "resnet18": "timm/resnet18.a1_in1k"}.get(backbone, "dino")
-    return {} if backbone == usual else {f"{prefix}backbone_weights": weights}
+def implied_by_backbone(
+    usual: Any, typed: Mapping[str, Any], stages: Sequence[str], prefix: str = ""
+) -> dict[str, Any]:
+    """Another backbone than the preset's takes weights, a stride and a rate that fit it. `usual`
+    is the preset's section, and `stages` are the prefixes of its schedules."""
+    implied: dict[str, Any] = {}
+    backbone, weights = typed.get(f"{prefix}backbone", usual.backbone), usual.backbone_weights
+    if backbone != usual.backbone:
+        weights = {"tiny": "none", "resnet18": "timm/resnet18.a1_in1k"}.get(backbone, "dino")
+        implied[f"{prefix}backbone_weights"] = weights
+    if (is_dinov2 := backbone.startswith("dinov2")) != usual.backbone.startswith("dinov2"):
+        implied[f"{prefix}finest_stride"] = 14 if is_dinov2 else 8
+    is_random = typed.get(f"{prefix}backbone_weights", weights).lower() == "none"
+    if is_random != (usual.backbone_weights == "none"):
+        rate = None if is_random else Schedule.backbone_lr
+        implied |= {f"{stage}backbone_lr": rate for stage in stages}
+    return implied
 
 
 def _implied(base: Config, typed: Mapping[str, Any]) -> dict[str, Any]:
     """What typed flags mean for the settings that were not typed."""
     later = {"later_": base.train_later, "replay_": base.train_replay}
-    implied = implied_schedules(base.train, later, typed)
-    implied |= implied_weights(base.model.backbone, typed)
-    implied |= implied_weights(base.proposals.backbone, typed, "proposal_")
+    implied = implied_by_backbone(base.model, typed, ["", *later])
+    implied |= implied_by_backbone(base.proposals, typed, ["proposal_"], "proposal_")
+    implied |= implied_schedules(base.train, later, typed)
     proposals = base.train_proposals
-    if typed.get("batch_size", proposals.batch_size) < proposals.batch_size:
-        implied["proposal_batch_size"] = typed["batch_size"]
-        implied["proposal_lr"] = proposals.lr * typed["batch_size"] / proposals.batch_size
+    batch_size = min(typed.get("batch_size", proposals.batch_size), proposals.batch_size)
+    implied["proposal_batch_size"] = batch_size
+    share = min(1, typed.get("proposal_batch_size", batch_size) / proposals.batch_size)
+    implied["proposal_lr"] = proposals.lr * share
     implied |= proposals.implied(typed, "proposal_")
     if "short_side" in typed:
         area = min(1, (typed["short_side"] / base.images.short_side) ** 2)

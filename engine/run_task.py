@@ -67,6 +67,10 @@ def _inherited(start: Checkpoint[Config], typed: dict[str, Any]) -> dict[str, An
     if "pseudo_labels" in typed and start.flags.get("pseudo_labels") != typed["pseudo_labels"]:
         dropped.add("cue")
     flags = {name: value for name, value in start.flags.items() if name not in dropped}
+    if "pseudo_labels" in start.flags.keys() - flags.keys() - typed.keys() and "cue" not in typed:
+        say(f"{start.flags['pseudo_labels']} has no {{task}} in its path, so it is not used again")
+    if "proposal_backbone" not in typed:
+        flags["proposal_backbone_weights"] = start.config.proposals.backbone_weights
     flags["preset"] = start.config.run.preset
     return flags | asdict(start.config.model)  # whole, since a preset may have changed meanwhile
 
@@ -87,10 +91,10 @@ def _require_planned(task: int, benchmark: Benchmark, start: Checkpoint[Config] 
             )
 
 
-def _queries_for(benchmark: Benchmark) -> int:
+def _queries_for(benchmark: Benchmark, task: int) -> int:
     """Half as many again as the objects of all but the most crowded tenth of the images."""
-    known = benchmark.classes.introduced(1)
-    counts = [len(sample.only(known).labels) for sample in benchmark.train(1)]
+    known = range(benchmark.classes.known(task))
+    counts = [len(sample.only(known).labels) for sample in benchmark.train(task)]
     return min(MOST_QUERIES, math.ceil(1.5 * np.quantile(counts, 0.9)))
 
 
@@ -99,7 +103,7 @@ def run_task(command: Command, flags: dict[str, Any], hardware: Hardware) -> Non
     inherited = _inherited(start, flags) if start else {}
     if command.teach:  # one lesson without replay must not make every later one forget
         inherited.pop("replay", None)
-    flags = command.with_benchmark(inherited | flags)
+    flags = command.with_benchmark(inherited | (typed := flags))
     config, folder = make_config(flags, task), command.output_folder(flags) / f"task{task}"
     say(
         f"{flags['benchmark']}, task {task}: {config.model.method}, preset {config.run.preset}, "
@@ -114,7 +118,9 @@ def run_task(command: Command, flags: dict[str, Any], hardware: Hardware) -> Non
         _require_planned(task, benchmark, start)
     if isinstance(benchmark, OwnBenchmark) and not command.teach:
         say(benchmark.dataset.summary())
-        if "queries" not in flags and (queries := _queries_for(benchmark)) > config.model.queries:
+        may_grow = start is None or config.model.dense_queries  # others have weights of their own
+        queries = _queries_for(benchmark, task) if may_grow and "queries" not in typed else 0
+        if queries > config.model.queries:
             say(f"its images are crowded, so the detector gets {queries} queries")
             config = override_sections(config, {"queries": queries})
     with locked(folder):

@@ -59,7 +59,7 @@ def train_task(
     classes = model.classes
     from_authors = config.replay.replay_lists == "authors"
     exemplars = benchmark.authors_exemplars(task) if from_authors else None
-    earlier = exemplars or _earlier_exemplars(model, config, benchmark, task, start, hardware)
+    earlier = exemplars or earlier_exemplars(model, config, benchmark, task, start, hardware)
     replayed = [sample.only(known) for sample in benchmark.earlier_images(earlier, task)]
     check_images(replayed)
     everything = list({sample.id: sample for sample in samples + replayed}.values())
@@ -165,7 +165,7 @@ def starting_model(
     return model, moments
 
 
-def _earlier_exemplars(
+def earlier_exemplars(
     model: DeformableDETR,
     config: Config,
     benchmark: Benchmark,

@@ -25,7 +25,7 @@ from engine.replay import select_exemplars
 from engine.report import evaluation_samples
 from engine.run_folder import claim, finished, tidy
 from engine.storage import load, save
-from engine.task import provenance, starting_model, task_identity
+from engine.task import earlier_exemplars, provenance, starting_model, task_identity
 from engine.train import fit
 from models.deformable_detr import DeformableDETR
 from util.batch import Batch
@@ -74,10 +74,17 @@ def read_lesson(
     return classes, [replace(s.only(range(classes.unknown)), id=prefix + s.id) for s in samples]
 
 
-def _exemplars(start: Checkpoint[Config], benchmark: Benchmark) -> list[Sample]:
-    if start.exemplars is None:
-        raise UserError(f"{start.path} stores no exemplars to replay; add --no-replay")
+def _exemplars(
+    earlier: DeformableDETR,
+    start: Checkpoint[Config],
+    config: Config,
+    benchmark: Benchmark,
+    hardware: Hardware,
+) -> list[Sample]:
     exemplars = start.exemplars
+    if exemplars is None:
+        ids = earlier_exemplars(earlier, config, benchmark, start.task + 1, start, hardware)
+        return [s.only(range(earlier.known)) for s in benchmark.earlier_images(ids, start.task)]
     if not all(sample.path.exists() for sample in exemplars):  # the dataset may have moved
         moved = benchmark.earlier_images([s.id for s in exemplars], benchmark.tasks, False)
         exemplars = relocated(exemplars, moved)
@@ -152,7 +159,10 @@ def teach(
     if claim(folder, task_identity(config, classes, task, given, start)):
         return load_checkpoint(tidy(folder))
 
-    exemplars = _exemplars(start, benchmark) if config.replay.replay else []
+    hardware.place(earlier := restore_model(start, config, hardware.device))
+    exemplars = []
+    if config.replay.replay:
+        exemplars = _exemplars(earlier, start, config, benchmark, hardware)
     exemplars, new = relabelled(exemplars, start.classes, classes), classes.introduced(task)
     for samples in (given, exemplars, evaluation_samples(benchmark, config, task)):
         check_images(samples)
@@ -161,8 +171,6 @@ def teach(
     stage = config.run, hardware, folder
 
     # 1. The earlier detector labels the objects that it knows, and its unknowns as pseudo-labels
-    earlier = restore_model(start, config, hardware.device)
-    hardware.place(earlier)
     both = _one_for_each_image(given, exemplars, classes)
     taught, rest = both[: len(given)], both[len(given) :]
     every_label = range(start.classes.unknown + 1)

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # SR-VAE without each of its three parts, and without all of them.
 source "$(dirname "$0")/common.sh"
-ood_experiment parts voc "$@"
+ood_table parts voc "$@"
 ood_row none --no-structure --no-recurrent --no-cycle
 ood_row without_structure --no-structure
 ood_row without_recurrent --no-recurrent

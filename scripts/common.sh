@@ -64,6 +64,12 @@ experiment() {
     [[ $benchmark != [ms]owod ]] || flags=(--geometry omnidata "${flags[@]}")
 }
 
+# The same for an OOD table, whose papers train on every image.
+ood_table() {
+    ood_experiment "$@"
+    [[ ! $benchmark =~ ^(voc|bdd)$ ]] || flags=(--held-out 0 "${flags[@]}")
+}
+
 # One row of an OOD table, for each of SEEDS. Arguments: the row's name, and its flags.
 ood_row() {
     for seed in ${SEEDS:-42}; do

@@ -204,10 +204,11 @@ def test_input_past_a_limit_is_refused_at_once(tmp_path):
     os.truncate(tmp_path / "huge.json", 5 * 10**9)
     with pytest.raises(UserError, match="huge.json is larger than 4 GB"):
         read_json(tmp_path / "huge.json")
-    for name, reader in (("a.txt", read_lines), ("a.yaml", OwnDataset), ("a.xml", read_xml)):
+    limits = ("a.txt", read_lines, 100), ("a.yaml", OwnDataset, 1), ("a.xml", read_xml, 100)
+    for name, reader, most in limits:
         (tmp_path / name).touch()
-        os.truncate(tmp_path / name, 101 * 10**6)
-        with pytest.raises(UserError, match=f"{name} is larger than 10*0? MB"):
+        os.truncate(tmp_path / name, most * 10**6 + 1)
+        with pytest.raises(UserError, match=f"{name} is larger than {most} MB"):
             reader(tmp_path / name)
     sample = read_scenes("test", 1)[0].with_objects(np.ones((2001, 4)), np.zeros(2001, int))
     with pytest.raises(UserError, match="more than 2,000 boxes"):

@@ -67,5 +67,5 @@ def test_every_command_in_the_manual_has_its_program_and_flags():
     for script, flags in commands:
         source = (ROOT / script).read_text()
         if script.endswith(".sh"):
-            script = "main_ood" if "ood_experiment" in source else "main_open_world"
+            script = "main_ood" if re.search("^ood_", source, re.M) else "main_open_world"
         __import__(script.removesuffix(".py")).get_parser().parse_args(shlex.split(flags))

@@ -202,7 +202,7 @@ def test_known_objects_are_labelled_in_the_lesson_and_an_interruption_changes_no
     open_world(*flags, tmp_path / "whole")
     assert [sample.labels.tolist() for sample in seen["train"]] == [[6, 4]] * 3
     assert len(seen["replay"]) == 3 + len(load_checkpoint(trained / "task1").exemplars)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(SystemExit, match="130"):
         open_world(*flags, tmp_path / "broken")
     open_world(*flags, tmp_path / "broken")
     assert same_weights(tmp_path / "whole/task2", tmp_path / "broken/task2")

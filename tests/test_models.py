@@ -14,6 +14,7 @@ from datasets.transforms import Example
 from engine.build import build_model
 from engine.config import Machine
 from engine.devices import Hardware
+from engine.ood_presets import make_ood_config
 from engine.optimisation import Optimisation
 from engine.presets import make_config
 from engine.replay import extremes, object_scores
@@ -282,3 +283,22 @@ def test_a_crowded_image_does_not_grow_the_noised_queries():
     for count in (100, 300):
         model(collate(examples(count)))
     assert lengths == [216, 216]
+
+
+def test_another_backbone_takes_a_stride_and_a_rate_that_fit():
+    def fitted(benchmark, **typed):
+        config = make_ood_config({"benchmark": benchmark} | typed)
+        return config.model.backbone_weights, config.model.finest_stride, config.train.backbone_lr
+
+    assert fitted("scenes", backbone="dinov2_small") == ("dino", 14, 2e-5)
+    assert fitted("voc", preset="laptop", backbone="tiny") == ("none", 8, None)
+    assert fitted("scenes", backbone="resnet50", backbone_lr=0.1) == ("dino", 8, 0.1)
+
+
+def test_a_later_stages_typed_flag_wins():
+    typed = {"benchmark": "mowod", "steps": 100, "replay_epochs": 3, "batch_size": 4}
+    config = make_config(typed | {"proposal_batch_size": 16}, 2)
+    assert (config.train_later.steps, config.train_replay.steps) == (100, None)
+    assert config.train_proposals.lr == 0.02 == 4 * make_config(typed, 2).train_proposals.lr
+    typed = {"benchmark": "mowod", "preset": "laptop", "least_steps": 0}
+    assert make_config(typed, 2).train_replay.least_steps == 0

@@ -96,7 +96,7 @@ def test_resuming_restores_generators_queues_and_the_gan(method, tmp_path, monke
             raise KeyboardInterrupt
 
     monkeypatch.setattr(train, "save", stop_after)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(SystemExit, match="130"):
         ood(*flags, "--output", tmp_path / "broken")
     ood(*flags, "--output", tmp_path / "broken")
     assert same_weights(tmp_path / "whole", tmp_path / "broken")
@@ -198,3 +198,20 @@ def test_the_real_downloads_give_sets_without_known_objects(name):
     assert list(sets) == ["coco", "openimages"] and benchmark.training()[0]
     unknown = benchmark.classes.unknown
     assert all((s.labels == unknown).all() for own in sets.values() for s in own.samples)
+
+
+def test_a_run_from_a_checkpoint_keeps_its_data_and_scales_its_boxes_to_the_size(tmp_path):
+    small = ["--steps=1", "--method=vos"]
+    ood(
+        "--benchmark=scenes",
+        "--max-images=6",
+        "--short-side=48",
+        *small,
+        "--output",
+        tmp_path / "a",
+    )
+    ood("--checkpoint", tmp_path / "a", *small, "--output", tmp_path / "b")
+    ood("--checkpoint", tmp_path / "a", "--short-side=96", *small, "--output", tmp_path / "c")
+    configs = [read(tmp_path / name / "config.json") for name in "bc"]
+    found = [(own["max_images"], own["short_side"], own["per_level"]) for own in configs]
+    assert found == [(6, 48, 32), (6, 96, 96)]

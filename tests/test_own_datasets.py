@@ -340,7 +340,9 @@ def test_the_ood_program_takes_the_same_files(tmp_path, capsys):
 def test_cvats_yolo_lists_are_the_splits(tmp_path):
     write_yolo(tmp_path, "obj_data", "obj_data")
     (tmp_path / "classes.txt").rename(tmp_path / "obj.names")
-    (tmp_path / "train.txt").write_text("data/obj_data/000005.png\ndata/obj_data/1234.png")
+    (tmp_path / "train.txt").write_text(
+        "data/obj_data/000005.png\n/content/darknet/obj_data/1234.png"
+    )
     (tmp_path / "valid.txt").write_text("data/obj_data/cam0_0001.png")
     assert [*objects_of(tmp_path)] == ["000005", "1234"]
     assert [*objects_of(tmp_path, "test")] == ["cam0_0001"]
@@ -365,8 +367,12 @@ def test_names_match_across_letter_case_and_forms_of_accent(tmp_path, write):
 
 
 def test_an_image_does_not_take_the_labels_of_its_namesake(tmp_path):
-    write_noise(write_yolo(tmp_path) / "images/CAM0_0001.png", np.random.default_rng(0))
+    write_noise(write_yolo(tmp_path) / "images/CAM0_0001.jpg", np.random.default_rng(0))
     assert sorted(map(len, objects_of(tmp_path).values())) == [0, 0, 1, 2, 2]
+    path = write_coco(tmp_path / "coco/a.json", {"a": BOXES["000005"], "A": BOXES["cam0_0001"]})
+    path.with_name("A.jpg").unlink()
+    with pytest.raises(UserError, match="only one image of that name"):
+        objects_of(path)
 
 
 BOX = st.tuples(st.integers(0, 30), st.integers(0, 20), st.integers(33, 64), st.integers(23, 48))
@@ -380,6 +386,28 @@ def test_any_boxes_survive_each_format(tmp_path_factory, objects):
     assert objects_of(write_yolo(root / "yolo", boxes=boxes)) == boxes
 
 
-def test_a_name_stays_text_in_a_plot(tmp_path):
-    plot_embeddings(tmp_path / "a.png", np.eye(2), ["$5 or $\\6", "_private"])
-    assert (tmp_path / "a.png").exists()
+def test_a_name_stays_text_in_a_plot(tmp_path, monkeypatch):
+    names, figures = ["$5 or $\\6", "_private"], []
+    plot_embeddings(tmp_path / "a.png", np.eye(2), names)  # as mathematics, the first would raise
+    monkeypatch.setattr("evaluation.figures.save_figure", lambda _, figure: figures.append(figure))
+    plot_embeddings(tmp_path / "a.png", np.eye(2), names)
+    assert figures[0].legends[0].texts[1].get_text().strip() == "_private"
+
+
+def test_a_roboflow_file_reads_an_added_folder_and_names_a_mistyped_one(tmp_path):
+    write_yolo(tmp_path / "train")
+    write_yolo(tmp_path / "v2/train", boxes={"other": BOXES["cam0_0001"]})
+    text = "train: v2/train/images\nnames: [dog, cat]\nroboflow: {a: b}\n"
+    assert [*objects_of(described(tmp_path / "data.yaml", text))] == ["other"]
+    with pytest.raises(UserError, match="vaild/images, which does not exist"):
+        objects_of(described(tmp_path / "data.yaml", text + "val: vaild/images"))
+
+
+def test_the_queries_grow_for_a_later_crowded_task(tmp_path, capsys):
+    crowd = [("cat", (n % 50, n // 50, n % 50 + 9, 40)) for n in range(70)]
+    write_coco(tmp_path / "a.json", dict.fromkeys("abc", [("dog", (4, 6, 36, 30)), *crowd]))
+    path = described(tmp_path / "a.yaml", "train: a.json\ntasks: [[dog], [cat]]")
+    flags = ["--backbone-weights=none", "--short-side=42", "--max-steps=1", "--cue=none"]
+    for task in (1, 2):
+        open_world("--benchmark", path, *flags, "--task", task, "--output", tmp_path)
+    assert [read(tmp_path / f"task{task}/config.json")["queries"] for task in (1, 2)] == [60, 107]

@@ -10,6 +10,8 @@ import oddspot
 import predict
 import score
 from datasets.scenes import CLASSES, read_scenes
+from datasets.transforms import fitted_size
+from engine.run_folder import locked
 from tests.conftest import error_of, read
 from util import images
 from util.errors import UserError
@@ -101,3 +103,14 @@ def test_score_takes_any_detectors_file(trained, tmp_path, capsys):
     ):
         path.write_text(json.dumps([records[0] | change]))
         assert expected in error_of(capsys, score.main, *flags)
+
+
+def test_a_larger_short_side_is_not_held_back_by_the_long_one(trained):
+    images = oddspot.load(trained / "task1", short_side=480).images
+    assert fitted_size((640, 480), images.short_side, images.long_side) == (640, 480)
+
+
+def test_two_calls_cannot_mix_their_results(trained, tmp_path, capsys):
+    flags = "--checkpoint", trained / "task1", "--output", tmp_path, read_scenes("test", 1)[0].path
+    with locked(tmp_path):
+        assert "another run is using" in error_of(capsys, predict.main, *flags)

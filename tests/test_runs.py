@@ -23,6 +23,7 @@ import score
 from datasets import open_world as benchmarks
 from datasets.scenes import CLASSES, read_scenes
 from engine import task as stages
+from engine.checkpoint import load_checkpoint
 from engine.config import Schedule
 from engine.curves import read_losses
 from engine.optimisation import Optimisation
@@ -43,6 +44,7 @@ from tests.conftest import (
     weights_of,
     write_noise,
 )
+from tests.test_own_datasets import write_coco
 
 SCENES = ["--benchmark", "scenes", *QUICK]
 
@@ -470,3 +472,7 @@ def test_a_folder_of_official_files_is_evaluated_and_taught(official_file, downl
     assert (evaluation["scoring"], evaluation["threshold"]) == ("paper", pytest.approx(0.522))
     open_world("--checkpoint", official_file, *flags, "--cue=none", "--max-steps=1")
     assert len((tmp_path / "task2/exemplars.txt").read_text().split()) == 4
+    lesson = write_coco(tmp_path / "lesson/a.json", {"a": [("bolt", (4, 6, 36, 30))]}, {"bolt": 1})
+    flags += ["--output", tmp_path / "taught", "--max-steps=1"]
+    open_world("--checkpoint", official_file, "--teach", lesson, *flags)
+    assert len(load_checkpoint(tmp_path / "taught/task2").exemplars) == 3

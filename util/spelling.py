@@ -1,5 +1,6 @@
-"""Finding a file whose name another system wrote in another letter case or form of accent."""
+"""Finding a file whose name another system wrote: in another case, accent form or folder."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -29,3 +30,17 @@ def as_on_disk(path: Path) -> Path:
     if path.exists() or path.parent == path:
         return path
     return child(as_on_disk(path.parent), path.name) or path
+
+
+def located(written: str, folders: Sequence[Path]) -> Path:
+    """Some programs write a path of the labeller's own computer, so its end is enough."""
+    path = Path(written.replace("\\", "/"))
+    if path.is_absolute() and path.is_file():
+        return path
+    tails = (
+        spelt(folder.joinpath(*path.parts[start:]))
+        for spelt in (Path, as_on_disk)
+        for start in range(len(path.parts))
+        for folder in folders
+    )
+    return next(filter(Path.is_file, tails), folders[0] / path)
