@@ -13,7 +13,13 @@ fi
 install() {
     local python=$PYTHON stamp=$root/.venv/installed-${1//\//-}
     PYTHON=$root/.venv/bin/python
-    [[ -x $PYTHON ]] || "$python" -m venv "$root/.venv"
+    if [[ ! -e $stamp ]]; then # also after a failed attempt, which may leave no pip
+        "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11, 4))' || {
+            echo "error: $python is older than Python 3.11.4; set PYTHON to a newer one" >&2
+            exit 1
+        }
+        "$python" -m venv "$root/.venv"
+    fi
     if ! cat "$root/requirements.txt" "$root/$1" | cmp -s - "$stamp"; then
         "$PYTHON" -m pip install --disable-pip-version-check -r "$root/$1"
         cat "$root/requirements.txt" "$root/$1" > "$stamp"

@@ -1,6 +1,7 @@
 """The shell scripts: what they launch, and one of them for real."""
 
 import json
+import shutil
 import sys
 
 import pytest
@@ -10,7 +11,7 @@ import main_open_world
 from engine.ood_presets import make_ood_config
 from engine.presets import make_config
 from evaluation.tables import spread_table
-from tests.conftest import QUICK, command, read
+from tests.conftest import QUICK, ROOT, command, read
 
 RECORDER = f"""#!{sys.executable} -S
 import json, os, sys
@@ -91,3 +92,13 @@ def test_spread_over_seeds():
     names = ("unknown_recall", "map_both", "unknown_recall_at_10", "unknown_ap")
     table = spread_table({"a": [dict.fromkeys(names, value) for value in (1, 3, 5)]})
     assert table[1][:3] == ["a", "3", "3.0 ± 2.0"]
+
+
+def test_an_old_python_is_named_before_anything_is_installed(tmp_path):
+    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    old = f'#!/bin/sh\nexec "{sys.executable}" -c "import sys; sys.version_info = 3, 10, 9; $2"\n'
+    (tmp_path / "old").write_text(old)
+    (tmp_path / "old").chmod(0o755)
+    done = command("bash", tmp_path / "scripts/demo.sh", env={"PYTHON": str(tmp_path / "old")})
+    assert done.returncode == 1 and "older than Python 3.11.4" in done.stderr
+    assert not (tmp_path / ".venv").exists()
