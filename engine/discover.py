@@ -54,7 +54,7 @@ def group_by_looks(looks: Array, scores: Array, wholeness: Array) -> tuple[list[
         for label in np.flatnonzero(np.bincount(labels) >= SMALLEST_GROUP):
             rows = pool[labels == label]
             likeness, others[rows] = looks[rows] @ looks[rows].mean(0), False
-            worth = scores[rows].mean() * (0.2 + wholeness[rows].mean()) * np.log(len(rows))
+            worth = scores[rows].mean() * (0.2 + wholeness[rows].mean()) * np.log(len(rows) / 2)
             ranked.append((worth, rows[np.argsort(-likeness, kind="stable")]))
     ranked.sort(key=lambda group: -group[0])
     return [rows for _, rows in ranked], np.flatnonzero(others)

@@ -24,6 +24,7 @@ from engine.checkpoint import load_checkpoint
 from engine.growth import grown
 from tests.conftest import ROOT, error_of, open_world, read, same_weights, stamps
 from tests.test_own_datasets import write_coco, write_voc
+from util.arrays import unit
 from util.draw import draw_boxes
 from util.images import read_image
 from util.structures import ClassSplit, Detections, Sample
@@ -264,3 +265,10 @@ def test_the_tutorials_commands(tmp_path, monkeypatch):
     for code in re.findall(r"```python\n(.*?)```", text, re.S):
         exec(code, {})
     assert json.loads((tmp_path / "runs/cells/o1o/task2/metrics.json").read_text())["task"] == 2
+
+
+def test_a_large_group_outranks_four_patches_that_look_whole():
+    rng, is_cell = np.random.default_rng(0), np.arange(404) >= 204
+    looks = unit(np.eye(40)[np.r_[[0] * 4, rng.integers(2, 40, 200), [1] * 200]] + 0.01)
+    scores, wholeness = np.where(is_cell, 0.72, 0.6), 0.8 * (np.arange(404) < 4)
+    assert is_cell[discover.group_by_looks(looks, scores, wholeness)[0][0]].all()
