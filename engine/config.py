@@ -143,7 +143,9 @@ class Machine:
     feature_cache: Annotated[
         float, "gigabytes of a frozen DINOv2's features that a CPU keeps in the cache folder"
     ] = 10
-    compile: Annotated[bool, "run the detector through torch.compile; open world only"] = False
+    compile: Annotated[
+        bool, "train the transformer's layers through torch.compile; open world only"
+    ] = False
     log_every: Annotated[int, "steps between points of the curves"] = 20
     save_every: Annotated[float, "seconds between the checkpoints that a run resumes from"] = 120
 

@@ -3,7 +3,7 @@
 import gc
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from engine.config import Machine
 from engine.feature_cache import FeatureCache
-from models.deformable_detr import DeformableDETR
 from models.dinov2 import PatchFeatures
+from models.transformer import Layer
 from util.errors import UserError
 from util.process import cores_per_process
 
@@ -77,9 +77,10 @@ class Hardware:
 
     def place(self, model: nn.Module) -> None:
         """Move a filled model here. On a CPU, its frozen features go through the cache."""
-        if self.machine.compile and isinstance(model, DeformableDETR):
-            model.decode = torch.compile(model.decode, dynamic=True)  # type: ignore[method-assign]
         for part in model.to(self.device).modules():
+            # Not the backbone: Inductor fails on channels-last maps of changing sizes.
+            if self.machine.compile and isinstance(part, Layer):
+                part.compile(dynamic=True)
             if isinstance(part, PatchFeatures) and not part.fine_tune and self.device.type == "cpu":
                 part.cache = FeatureCache(part, self.precision, self.machine.feature_cache)
 
@@ -87,6 +88,10 @@ class Hardware:
         if self.precision == "fp32":
             return torch.autocast(self.device.type, enabled=False)
         return torch.autocast(self.device.type, DTYPES[self.precision])
+
+    def uncompiled(self) -> AbstractContextManager[Any]:
+        """For inference, whose many shapes would use up the compiler's eight variants."""
+        return torch.compiler.set_stance("force_eager") if self.machine.compile else nullcontext()
 
     def images_at_once(self, short_side: int) -> int:
         """At the paper's size, the authors' 6 on a GPU; on a CPU, where padding only costs, 1."""

@@ -49,7 +49,7 @@ def infer(
     mine = [[samples[index] for index in group] for group in my_shard(groups)]
     loader = hardware.load(partial(load_for_inference, images), mine)
     results = []
-    with torch.no_grad(), hardware.autocast():
+    with torch.no_grad(), hardware.autocast(), hardware.uncompiled():
         for group, batch in zip(mine, progress(loader, title, total=len(mine)), strict=True):
             results.append(function(batch.to(hardware.device), group))
     placed = {

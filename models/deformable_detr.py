@@ -24,7 +24,7 @@ from models.criterion import (
 from models.denoising import copied, noised_queries, own_targets
 from models.dense import QUERIES_PER_TARGET, Cells, DenseQueries, Starts, assign, distinct
 from models.layers import MLP, PRIOR_LOGIT, classifier, logit
-from models.novelty import ClassDistance, strangeness, unknown_probability
+from models.novelty import ClassDistance, strangeness, unknown_score
 from models.regions import iou
 from models.transformer import AnchorDecoder, Encoder, PointDecoder, clones
 from util.batch import Batch, Targets
@@ -230,9 +230,8 @@ class DeformableDETR(nn.Module):
         known = outputs["class"][..., : self.known].sigmoid()
         objectness, best = outputs["objectness"][..., 0].sigmoid(), known.amax(-1)
         unknown = (objectness - best).clamp(min=0)
-        if self.dense:  # the root lets unlikely unknowns outrank unlikely known objects
-            evidence = outputs["strange"], outputs["fit"], objectness, best
-            unknown = unknown_probability(*evidence) ** (1 / 3)
+        if self.dense:
+            unknown = unknown_score(outputs["strange"], outputs["fit"], objectness, best)
         return torch.cat([known, unknown[..., None]], -1)
 
     def select(self, outputs: Outputs, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:

@@ -92,9 +92,11 @@ def strangeness(distance: ClassDistance, features: Tensor, boxes: Tensor) -> Ten
     return torch.stack([nearest, (core * surroundings(features, boxes)).sum(1)], -1)
 
 
-def unknown_probability(strange: Tensor, fit: Tensor, objectness: Tensor, known: Tensor) -> Tensor:
+def unknown_score(strange: Tensor, fit: Tensor, objectness: Tensor, known: Tensor) -> Tensor:
     """From `strangeness`, both heads' estimates of the box's IoU, and the best known class's score.
+    It is the cube root of a probability, so that unlikely unknowns outrank unlikely known objects.
     The weights are a logistic regression's, on held-out training images."""
     distance, likeness = strange.unbind(-1)
     shape = 0.7 * fit.log() + 2.4 * objectness.log()
-    return torch.sigmoid(5.5 * distance - 3.5 * likeness + shape - 0.9 * known - 0.1)
+    odds = 5.5 * distance - 3.5 * likeness + shape - 0.9 * known - 0.1
+    return (1 + (-odds).exp()) ** (-1 / 3)  # ONNX Runtime's sigmoid is too coarse near 0

@@ -514,8 +514,8 @@ def test_stopped_after_every_step_it_ends_as_an_unbroken_run(
             ood(
                 "--benchmark", *flags, *FEW, "--save-every=0", "--log-every=1", "--output", tmp_path
             )
-        except KeyboardInterrupt:
-            assert not (tmp_path / "checkpoint.pt").exists()
+        except SystemExit as stopped:
+            assert stopped.code == 130 and not (tmp_path / "checkpoint.pt").exists()
     assert same_weights(runs / name, tmp_path)
 
 

@@ -19,7 +19,7 @@ from engine.pseudo_labelling import for_uniform_images
 from models.criterion import relative_targets
 from models.dense import distinct
 from models.dinov2 import PatchFeatures
-from models.novelty import ClassDistance, looks, strangeness, surroundings, unknown_probability
+from models.novelty import ClassDistance, looks, strangeness, surroundings, unknown_score
 from models.segments import object_segments
 from tests.conftest import QUICK, ood, open_world, read, same_weights
 from tests.test_export import compare
@@ -183,5 +183,5 @@ def test_a_well_placed_box_outranks_background_however_far_that_looks():
     boxes = torch.tensor([[2.0, 2, 9, 9], [14, 14, 16, 16]])
     strange, fit = strangeness(distance, features, boxes), torch.tensor([0.8, 0.3])
     strange[:, 1] = 0.85  # in a uniform image, everything is like its surroundings
-    cell, background = unknown_probability(strange, fit, fit, torch.zeros(2))
+    cell, background = unknown_score(strange, fit, fit, torch.zeros(2)) ** 3
     assert cell > 5 * background

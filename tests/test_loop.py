@@ -62,6 +62,8 @@ def test_a_video_is_detected_and_drawn_at_its_own_pace(trained, tmp_path, capsys
 def test_a_phones_video_is_read_upright(tmp_path):
     with av.open(tmp_path / "a.mp4", "w") as video:
         stream = video.add_stream("h264", 25, width=64, height=32)
+        if not hasattr(stream, "set_display_rotation"):
+            pytest.skip("this PyAV can read a rotation, but not write one")
         stream.set_display_rotation(-90)
         pixels = np.zeros((32, 64, 3), np.uint8)
         pixels[:, :16] = 255
