@@ -25,7 +25,7 @@ POOL = 40  # steps whose images are sorted by size together
 
 
 def collate(examples: Sequence[Example]) -> Batch:
-    sizes = np.array([example.pixels.shape[1::-1] for example in examples])
+    sizes: Array = np.array([example.pixels.shape[1::-1] for example in examples])
     slots = max(len(example.labels) for example in examples)
     images = np.zeros((len(examples), *sizes.max(0)[::-1], 3), np.uint8)
     boxes = np.zeros((len(examples), slots, 4), np.float32)

@@ -51,7 +51,7 @@ def read_frames(path: Path, every: int = 1) -> Iterator[Frame]:
     with _opened(path) as (video, stream):
         for number, frame in enumerate(video.decode(stream)):
             if number % every == 0:
-                seconds = number / USUAL_RATE if frame.pts is None else frame.time
+                seconds = number / USUAL_RATE if frame.time is None else frame.time
                 yield Frame(number, seconds, frame.to_image().rotate(frame.rotation, expand=True))
 
 
