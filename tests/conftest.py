@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -131,6 +132,14 @@ def ood_runs(tmp_path_factory, private_cache):
     start = ["--checkpoint", output / "sr_vae", "--method=plain"]
     ood(*flags, *start, "--steps=2", "--output", output / "plain")
     return output
+
+
+@pytest.fixture
+def shallow_dinov2(monkeypatch):
+    """Two blocks in place of twelve."""
+    import timm
+
+    monkeypatch.setattr(timm, "create_model", partial(timm.create_model, depth=2))
 
 
 @pytest.fixture

@@ -69,6 +69,7 @@ def test_the_work_of_a_step_does_not_grow_with_its_boxes(monkeypatch):
 
 
 @pytest.mark.parametrize("flags", [PAPER, LAPTOP])
+@pytest.mark.usefixtures("shallow_dinov2")
 def test_the_model_compiles_as_one_graph(flags):
     (model, config), batch = tiny(**flags), padded_batch()
     noised = noised_queries(relative_targets(batch), model.label_enc, 100, config.loss)

@@ -73,6 +73,7 @@ def test_views_repeat_across_seeds_and_the_first_is_the_test_image():
     assert for_inference(read_image(sample.path), sample, LAPTOP_IMAGES).pixels.tobytes() in first
 
 
+@pytest.mark.usefixtures("shallow_dinov2")
 def test_both_dense_heads_learn_to_put_their_first_queries_on_the_objects():
     torch.manual_seed(0)
     model = build_model(make_config({"benchmark": "scenes", "preset": "laptop"}, 1), CLASSES, 1)
@@ -148,6 +149,7 @@ def test_muon_orthogonalises_hidden_weights_and_leaves_the_rest_to_adamw():
     torch.testing.assert_close(hidden[..., 0, 0], direction, atol=1e-5, rtol=0)
 
 
+@pytest.mark.usefixtures("shallow_dinov2")
 def test_the_cache_changes_no_weight_and_the_run_exports(tmp_path):
     for name, gigabytes in (("cached", 1), ("computed", 0)):
         open_world(*LAPTOP, *QUICK, "--feature-cache", gigabytes, "--output", tmp_path / name)
@@ -157,6 +159,7 @@ def test_the_cache_changes_no_weight_and_the_run_exports(tmp_path):
 
 
 @pytest.mark.parametrize("flags", [["--method=plain"], ["--fine-tune"]])
+@pytest.mark.usefixtures("shallow_dinov2")
 def test_the_ood_program_takes_the_same_backbone(tmp_path, flags):
     ood(*LAPTOP, *flags, "--max-images=4", "--steps=3", "--output", tmp_path)
     assert read(tmp_path / "metrics.json")["map"] >= 0

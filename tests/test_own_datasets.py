@@ -403,6 +403,7 @@ def test_a_roboflow_file_reads_an_added_folder_and_names_a_mistyped_one(tmp_path
         objects_of(described(tmp_path / "data.yaml", text + "val: vaild/images"))
 
 
+@pytest.mark.usefixtures("shallow_dinov2")
 def test_the_queries_grow_for_a_later_crowded_task(tmp_path, capsys):
     crowd = [("cat", (n % 50, n // 50, n % 50 + 9, 40)) for n in range(70)]
     write_coco(tmp_path / "a.json", dict.fromkeys("abc", [("dog", (4, 6, 36, 30)), *crowd]))

@@ -13,7 +13,8 @@ from engine.presets import make_config
 from evaluation.tables import spread_table
 from tests.conftest import QUICK, ROOT, command, read
 
-RECORDER = f"""#!{sys.executable} -S
+RECORDER = f"""#!/bin/sh
+"exec" "{sys.executable}" "-S" "$0" "$@"
 import json, os, sys
 print(json.dumps(sys.argv[1:]))
 sys.exit(os.environ.get("FAIL_ON") in sys.argv)

@@ -32,7 +32,7 @@ def _opened(path: Path) -> Iterator[tuple[av.container.InputContainer, av.VideoS
             av.open(file, "r", options={"protocol_whitelist": ""}) as video,
         ):
             stream = video.streams.video[0]
-            if stream.width * stream.height > MAX_PIXELS:
+            if stream.codec_context.width * stream.codec_context.height > MAX_PIXELS:
                 raise UserError(f"{path} has more than {MAX_PIXELS:,} pixels; scale it down")
             yield video, stream
     except (av.FFmpegError, OSError, IndexError) as error:
@@ -60,13 +60,14 @@ def video_writer(path: Path) -> Iterator[Callable[[Image.Image, float], None]]:
     """Yields a function that takes each picture and its time. The MP4 appears when it is whole."""
     with atomic_write(path, durable=False) as file, av.open(file, "w", "mp4") as video:
         stream = video.add_stream("h264", USUAL_RATE, {"preset": "veryfast"})
-        stream.time_base = stream.codec_context.time_base = CLOCK
+        codec = stream.codec_context
+        stream.time_base = codec.time_base = CLOCK
         last: int | None = None
 
         def write(picture: Image.Image, seconds: float) -> None:
             nonlocal last
             if last is None:  # H.264 needs even sides
-                stream.width, stream.height = (side + side % 2 for side in picture.size)
+                codec.width, codec.height = (side + side % 2 for side in picture.size)
             frame = av.VideoFrame.from_image(picture)
             last = max(round(seconds / CLOCK), 0 if last is None else last + 1)
             frame.pts, frame.time_base = last, CLOCK
