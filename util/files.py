@@ -34,8 +34,9 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
                 os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
+        choose = "set ODDSPOT_CACHE to" if path.is_relative_to(cache_folder()) else "choose"
         raise UserError(
-            f"cannot write {path} ({error.strerror or error}); free some space or choose "
+            f"cannot write {path} ({error.strerror or error}); free some space or {choose} "
             "another folder, then run again"
         ) from error
     finally:
