@@ -20,7 +20,7 @@ import predict
 from datasets.own import OwnDataset
 from util.boxes import corners, iou
 from util.config import Parser
-from util.errors import one_line_errors
+from util.errors import UserError, one_line_errors
 from util.files import read_json, write_json
 
 FIRST_GROUPS = 10
@@ -44,6 +44,8 @@ def named_groups(found: dict[str, Any], dataset: OwnDataset) -> dict[str, Any]:
         print(f"{group['name']}: {len(members)} crops, {purity:.0%} {classes.name(label)}")
         if purity > NAMED_PURITY and label >= classes.known(1):
             annotations += [item | {"category_id": label} for item in members]
+    if not annotations:
+        raise UserError("none of these groups shows a left-out class, so there is nothing to teach")
     used = {item["image_id"] for item in annotations}
     return {
         "images": [image for image in found["images"] if image["id"] in used],
