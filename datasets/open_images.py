@@ -28,7 +28,8 @@ BARRED = (
 
 
 def _rows(path: Path) -> list[list[str]]:
-    return [[cell.strip() for cell in row] for row in csv.reader(read_lines(path)) if any(row)]
+    rows = ([cell.strip() for cell in row] for row in csv.reader(read_lines(path)))
+    return list(filter(any, rows))
 
 
 def read_open_images(root: Path, unknown: int, subset: bool) -> list[Sample]:

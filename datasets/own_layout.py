@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -121,10 +122,11 @@ def _described(file: Path, within: tuple[Path, ...]) -> Layout:
             paths.insert(0 if is_roboflows else len(paths), file.parent.joinpath(*path.parts[1:]))
         elif "roboflow" in content:
             paths.append(file.parent.joinpath(*path.parts[-2:]))
-        found = list(filter(Path.exists, paths + list(map(as_on_disk, paths))))[:1]
-        if not found and (key == "train" or not is_roboflows):
+        if found := next(filter(Path.exists, chain(paths, map(as_on_disk, paths))), None):
+            return [found]
+        if key == "train" or not is_roboflows:
             raise UserError(f"{file} names {written}, which does not exist; correct the path")
-        return found
+        return []
 
     splits = {
         key: found

@@ -35,7 +35,8 @@ class ImageConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "short_side long_side train_sides multiple views")
-        require(self, "short_side long_side train_sides", f"at most {MAX_SIDE}", MAX_SIDE.__ge__)
+        sides = "short_side long_side train_sides"
+        require(self, sides, f"at most {MAX_SIDE}", lambda side: side <= MAX_SIDE)
         require(self, "zoom", "from 0 to 0.9", lambda share: 0 <= share <= 0.9)
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from datasets.staged import host_of
 from engine.checkpoint import Checkpoint
@@ -17,6 +17,7 @@ from models.o1o import O1O
 from models.oca import OCA
 from models.ood_baselines import CSI, GeneralizedODIN
 from models.ood_scores import PlainDetector
+from models.pretrained import load_pretrained
 from models.prob import PROB
 from models.sr_vae import SRVAE
 from models.two_stage import TwoStage
@@ -97,9 +98,12 @@ def restore_ood_model(checkpoint: Checkpoint[OodConfig], device: torch.device) -
     return model.to(device).eval()
 
 
-def take_weights(start: Checkpoint[OodConfig], model: nn.Module) -> None:
-    """Any method may start from any other's detector: it takes the trained weights that it has
-    too, and fits its own statistics."""
+def take_weights(model: TwoStage, start: Checkpoint[OodConfig] | None, config: OodConfig) -> None:
+    """Its backbone's pretrained ones, or `start`'s. Any method may start from any other's detector:
+    it takes the trained weights that it has too, and fits its own statistics."""
+    if start is None:
+        load_pretrained(model.backbone, config.model.backbone_weights, "--backbone-weights")
+        return
     with torch.random.fork_rng([]):
         restore_ood_model(start, torch.device("cpu"))  # raises unless it is whole
     shared = {name for name, _ in model.named_parameters() if not name.startswith("safe.")}

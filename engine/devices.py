@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -45,7 +45,7 @@ def _has_native_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-class _Reader(Dataset[Any], Generic[T]):
+class _Reader(Dataset[T | UserError]):
     def __init__(self, read: Callable[[Any], T]) -> None:
         self.read = read
 

@@ -47,10 +47,11 @@ def _cached(
     )
     make = None
     # The second round is for nodes that do not share a cache.
-    for share in (my_shard(pairs), pairs[local_rank::local_size]):
-        if missing := [
-            (sample, made.path) for sample, made in share if not is_whole(made.path, made.size)
-        ]:
+    first = my_shard(range(len(pairs)))
+    second = [row for row in range(local_rank, len(pairs), local_size) if row not in first]
+    for rows in (first, second):
+        share = (pairs[row] for row in rows)
+        if missing := [(s, made.path) for s, made in share if not is_whole(made.path, made.size)]:
             make = make or prepare()
             for sample, path in progress(missing, "maps"):
                 with torch.no_grad(), atomic_write(path, durable=False) as file:

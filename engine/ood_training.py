@@ -16,7 +16,6 @@ from engine.ood_fitting import fit_thresholds
 from engine.run_folder import claim, finished, tidy, training_record
 from engine.train import fit
 from models.gan import Adversary, GanDetector
-from models.pretrained import load_pretrained
 from util.errors import UserError
 from util.process import say
 from util.structures import annotation_digest
@@ -43,12 +42,9 @@ def train_method(
     say(f"{len(trained):,} training images, {len(classes.names)} classes")
     torch.manual_seed(config.run.seed)
     model = build_ood_model(config, classes)
-    if start:
-        if start.classes.names != classes.names:
-            raise UserError(f"{start.path} has other classes; pass a checkpoint of this benchmark")
-        take_weights(start, model)
-    else:
-        load_pretrained(model.backbone, config.model.backbone_weights, "--backbone-weights")
+    if start and start.classes.names != classes.names:
+        raise UserError(f"{start.path} has other classes; pass a checkpoint of this benchmark")
+    take_weights(model, start, config)
     hardware.place(model)
 
     # 1. Training

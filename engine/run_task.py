@@ -19,13 +19,7 @@ from engine.report import evaluate_task
 from engine.run_folder import locked, say_where
 from engine.task import train_task
 from engine.teach import teach
-from evaluation.tables import (
-    caption,
-    markdown,
-    metrics_table,
-    notes,
-    scoring_of,
-)
+from evaluation.tables import caption, markdown, metrics_table, notes, scoring_of
 from util.config import override_sections
 from util.errors import UserError
 from util.process import say
@@ -98,12 +92,12 @@ def _queries_for(benchmark: Benchmark, task: int) -> int:
     return min(MOST_QUERIES, math.ceil(1.5 * np.quantile(counts, 0.9)))
 
 
-def run_task(command: Command, flags: dict[str, Any], hardware: Hardware) -> None:
-    task, start = _starting_point(command, flags)
-    inherited = _inherited(start, flags) if start else {}
+def run_task(command: Command, typed: dict[str, Any], hardware: Hardware) -> None:
+    task, start = _starting_point(command, typed)
+    inherited = _inherited(start, typed) if start else {}
     if command.teach:  # one lesson without replay must not make every later one forget
         inherited.pop("replay", None)
-    flags = command.with_benchmark(inherited | (typed := flags))
+    flags = command.with_benchmark(inherited | typed)
     config, folder = make_config(flags, task), command.output_folder(flags) / f"task{task}"
     say(
         f"{flags['benchmark']}, task {task}: {config.model.method}, preset {config.run.preset}, "

@@ -21,7 +21,6 @@ from engine.train import Source, fit
 from engine.warp import Stores
 from models.iod import IOD
 from models.oca import OCA
-from models.pretrained import load_pretrained
 from util.distributed import agreed, barrier
 from util.errors import UserError
 from util.process import is_first, say
@@ -119,10 +118,7 @@ def train_stages(
             model = build_host(
                 config, classes, torch.from_numpy(guide.vectors.vectors) if guide else None
             )
-            if start:
-                take_weights(start, model)
-            else:
-                load_pretrained(model.backbone, config.model.backbone_weights, "--backbone-weights")
+            take_weights(model, start, config)
             hardware.place(model)
             model.enter(stage)
             stored = relocated((start and start.exemplars) or [], images)

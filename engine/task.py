@@ -123,8 +123,8 @@ def task_identity(
     data: dict[str, Any] = {"training_annotations": annotation_digest(samples)}
     data["classes"] = [*classes.names[:known]]
     data["superclasses"] = [*classes.superclasses[:known]]
-    if (file := given_file(config, task)) and file.exists():  # a finished run can do without it
-        data["pseudo_label_digest"] = file_digest(file)[:16]
+    if (file := given_file(config, task)) and agreed(file.exists()):  # a finished run needs none
+        data["pseudo_label_digest"] = agreed(file_digest(file)[:16] if is_first() else "")
     return settings | data | {"starting_weights": start and start.digest}
 
 

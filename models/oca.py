@@ -104,7 +104,7 @@ class OCA(C4):
         # A class that had no example has no vector.
         return logits[:, :-1].sigmoid() * (self.vectors[: self.classes].abs().sum(1) > 0)
 
-    def ranks(self, logits: Tensor) -> Tensor:
+    def ranks(self, logits: Tensor, probabilities: Tensor) -> Tensor:
         return logits[:, :-1]  # their sigmoids round to 1, and would tie
 
     def class_loss(self, logits: Tensor, labels: Tensor) -> Tensor:

@@ -146,9 +146,9 @@ class TwoStage(nn.Module):
         """(R, K)"""
         return logits.softmax(1)[:, :-1]
 
-    def ranks(self, logits: Tensor) -> Tensor:
+    def ranks(self, logits: Tensor, probabilities: Tensor) -> Tensor:
         """What orders the detections in NMS."""
-        return self.probabilities(logits)
+        return probabilities
 
     def deltas(self, features: Tensor) -> Tensor:
         """(R, K, 4). A regressor with four outputs serves every class."""
@@ -221,7 +221,8 @@ class TwoStage(nn.Module):
         pooled = self.pool(maps, rois)
         hidden, features = self.box_head(pooled)
         logits = self.classify(features)
-        scores, ranks = self.probabilities(logits), self.ranks(logits)
+        scores = self.probabilities(logits)
+        ranks = self.ranks(logits, scores)
         boxes = decode(rois[:, None, 1:], self.deltas(features))  # (R, K, 4)
         boxes = boxes.clamp(min=0).minimum(batch.sizes.repeat(1, 2)[rois[:, 0].long(), None])
         candidates, pairs = (scores > MIN_SCORE) & has_area(boxes), []

@@ -160,9 +160,8 @@ def test_the_cuda_kernel_builds_and_loads_without_a_system_toolkit(tmp_path):
     assert done.returncode == 0, done.stderr
     recipe = Path(done.stdout.strip(), "build.ninja").read_text()
     assert "nvcc = toolkit/bin/nvcc" in recipe
-    assert (
-        "-L/" not in recipe
-    )  # PyTorch does not quote these, and a checkout's path may have spaces
+    assert Path(done.stdout.strip(), "toolkit").readlink() == packaged_toolkit()
+    assert "-L/" not in recipe  # PyTorch does not quote these, and a path may have spaces
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CPU")

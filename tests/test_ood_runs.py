@@ -186,7 +186,7 @@ def test_open_images_drops_images_with_a_known_class_or_its_part(downloads):
     (root / "class-descriptions-boxable.csv").write_text("/m/1,Tomato\n/m/2,Human eye\n/m/3,Dog\n")
     rows = [f"{image},/m/{code},0.25,0.5,0,1,0" for image, code in ("a1", "b1", "b2", "c3")]
     header = "ImageID,LabelName,XMin,XMax,YMin,YMax,IsGroupOf"
-    (root / "validation-annotations-bbox.csv").write_text("\n".join([header, *rows]))
+    (root / "validation-annotations-bbox.csv").write_text("\n".join([header, ", ,", *rows]))
     (sample,) = OodBenchmark(OodDataConfig("voc", str(downloads))).ood_sets()["openimages"].samples
     assert (sample.id, sample.boxes.tolist()) == ("a", [[16, 0, 32, 48]])
 

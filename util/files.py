@@ -72,16 +72,13 @@ def read_json(path: Path) -> Any:
         ) from error
 
 
-def read_text(path: Path) -> str:
-    try:
-        return read_bytes(path).decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-
-
 def read_lines(path: Path) -> list[str]:
     """Those that are not blank, without their margins."""
-    return list(filter(None, map(str.strip, read_text(path).splitlines())))
+    try:
+        text = read_bytes(path).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    return list(filter(None, map(str.strip, text.splitlines())))
 
 
 def digest(lines: Iterable[object]) -> str:

@@ -61,7 +61,7 @@ def read_image(path: Path, annotated_size: tuple[int, int] | None = None) -> Ima
         return pixels
 
 
-def check_image(path: Path, annotated_size: tuple[int, int], thorough: bool = True) -> None:
+def check_image(path: Path, annotated_size: tuple[int, int], thorough: bool) -> None:
     """Raise unless the file is whole, at the size that its annotation gives. Unless `thorough`, a
     JPEG need only have its end, which takes a tenth of the time and finds a cut file."""
     with opened(path) as image:
