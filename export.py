@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
-from engine.config import DetectorOptions
+from engine.config.open_world import DetectorOptions
 from models.config import Scoring
 from models.ood_config import OodScore
 from util.config import Parser, override
@@ -35,8 +35,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.output.suffix.lower() != ".onnx":
         raise UserError(f"--output {args.output} must end in .onnx")
 
-    from engine.detector import Detector  # torch is slow to import
-    from engine.onnx_export import write_onnx
+    from engine.deploy.detector import Detector  # torch is slow to import
+    from engine.deploy.onnx_export import write_onnx
 
     options = override(DetectorOptions(precision="fp32", device="cpu"), vars(args))
     detector = Detector(args.checkpoint, options)

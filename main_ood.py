@@ -16,8 +16,8 @@ The defaults below are those of --preset paper on VOC.
 from collections.abc import Sequence
 from typing import Any
 
+from engine.config.command import run
 from engine.ood_command import OodCommand
-from engine.program import run
 from util.config import Parser
 from util.errors import one_line_errors
 
@@ -27,8 +27,8 @@ def get_parser() -> Parser:
 
 
 def job(command: OodCommand, *arguments: Any) -> None:
-    from engine.ood_evaluate import evaluate_runs  # they need torch
-    from engine.ood_run import run_method
+    from engine.ood.run_method import run_method
+    from engine.ood.tables import evaluate_runs  # they need torch
 
     (evaluate_runs if command.eval else run_method)(command, *arguments)
 

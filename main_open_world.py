@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine.command import Command
-from engine.program import run
+from engine.config.command import run
 from util.config import Parser
 from util.errors import one_line_errors
 
@@ -26,8 +26,8 @@ def get_parser() -> Parser:
 
 
 def job(command: Command, *arguments: Any) -> None:
-    from engine.evaluate_tasks import evaluate_tasks  # they need torch
-    from engine.run_task import run_task
+    from engine.open_world.run_task import run_task
+    from engine.open_world.tables import evaluate_tasks  # they need torch
 
     (evaluate_tasks if command.eval else run_task)(command, *arguments)
 

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from engine.config import DetectorOptions
+from engine.config.open_world import DetectorOptions
 from evaluation.results import write_detections
 from util.config import Parser, add_flags, override, require_positive
 from util.errors import UserError, one_line_errors
@@ -48,10 +48,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     inputs = find_inputs(args.inputs, skipped=[output / "drawn", output / "frames"])
     tune_allocators()
 
-    from engine.detector import Detector  # torch is slow to import
-    from engine.discover import GROUPS, PAGE
-    from engine.prediction import Prediction
-    from engine.run_folder import locked
+    from engine.deploy.detector import Detector  # torch is slow to import
+    from engine.deploy.discover import GROUPS, PAGE
+    from engine.deploy.predict import Prediction
+    from engine.run import locked
 
     detector = Detector(args.checkpoint, options)
     prediction = Prediction(detector, output, args.every, args.discover)

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from datasets.folder import checked_benchmark, default_benchmark, is_own, require_data_folder
+from datasets.benchmark import checked_benchmark, default_benchmark, is_own, require_data_folder
 from datasets.open_world import BUILT_IN, DataConfig, open_benchmark
 from evaluation.open_world import evaluate, intervals
 from evaluation.results import read_detections

@@ -17,7 +17,7 @@ import numpy as np
 
 import main_open_world
 import predict
-from datasets.own import OwnDataset
+from datasets.custom.dataset import OwnDataset
 from util.boxes import corners, iou
 from util.config import Parser
 from util.errors import UserError, one_line_errors

@@ -11,13 +11,13 @@ from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 
-from datasets.bdd import read_bdd
-from datasets.coco import read_coco
+from datasets.benchmark import DataFolder, FolderConfig, benchmark_name, fixed_sample
 from datasets.coco_classes import ALIASES
-from datasets.folder import DataFolder, FolderConfig, benchmark_name, fixed_sample
-from datasets.open_images import BOXES, read_open_images
-from datasets.scenes import CLASSES, read_scenes
-from datasets.voc import read_ids
+from datasets.formats.bdd import read_bdd
+from datasets.formats.coco import read_coco
+from datasets.formats.open_images import BOXES, read_open_images
+from datasets.formats.voc import read_ids
+from datasets.scenes.cache import CLASSES, read_scenes
 from util.config import require
 from util.errors import UserError
 from util.process import say

@@ -5,12 +5,19 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from datasets.coco import read_coco
+from datasets.benchmark import (
+    DataFolder,
+    FolderConfig,
+    benchmark_name,
+    is_own,
+    list_digest,
+    listing,
+)
 from datasets.coco_classes import coco_classes
+from datasets.custom.dataset import OwnDataset
 from datasets.download import official_list
-from datasets.folder import DataFolder, FolderConfig, benchmark_name, is_own, list_digest, listing
-from datasets.own import OwnDataset
-from datasets.scenes import CLASSES, read_scenes
+from datasets.formats.coco import read_coco
+from datasets.scenes.cache import CLASSES, read_scenes
 from util.errors import UserError
 from util.process import say
 from util.structures import ClassSplit, Sample

@@ -4,10 +4,10 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Literal
 
-from datasets.coco import read_coco
+from datasets.benchmark import DataFolder, FolderConfig, fixed_sample
 from datasets.coco_classes import ALIASES, coco_classes, split_names
-from datasets.folder import DataFolder, FolderConfig, fixed_sample
-from datasets.scenes import CLASSES, read_scenes
+from datasets.formats.coco import read_coco
+from datasets.scenes.cache import CLASSES, read_scenes
 from util.structures import ClassSplit, Sample
 
 Host = Literal["ood", "iod", "oca"]

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from datasets.staged import host_of
 from engine.checkpoint import Checkpoint
-from engine.config import Config
-from engine.ood_config import OodConfig
+from engine.config.ood import OodConfig
+from engine.config.open_world import Config
 from models.deformable_detr import DeformableDETR
 from models.gan import GanDetector
 from models.iod import IOD

@@ -8,10 +8,10 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
 
-from datasets.folder import is_own
-from engine.config import Config
+from datasets.benchmark import is_own
+from engine.config.ood import OodConfig
+from engine.config.open_world import Config
 from engine.official import convert_official
-from engine.ood_config import OodConfig
 from engine.optimisation import Moments
 from engine.storage import load, save
 from util.config import override, override_sections, to_flat_dict

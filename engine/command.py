@@ -6,14 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from datasets.folder import (
-    benchmark_name,
-    is_own,
-)
+from datasets.benchmark import benchmark_name, is_own
 from datasets.open_world import BUILT_IN
-from engine.config import Config
-from engine.presets import make_config
-from engine.program import Program
+from engine.config.command import Program
+from engine.config.open_world import Config
+from engine.config.open_world_presets import make_config
 from util.config import require_positive
 from util.errors import UserError
 

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datasets.folder import fixed_sample
+from datasets.benchmark import fixed_sample
 from datasets.transforms import ImageConfig
-from engine.appearance import general_maps
-from engine.devices import Hardware
+from engine.features import general_maps
 from engine.infer import infer
+from engine.runtime import Hardware
 from models.backbone import Backbone
 from models.novelty import ClassDistance, looks
 from util.batch import Batch

@@ -6,8 +6,8 @@ from typing import Any
 
 from datasets.transforms import ImageConfig
 from engine.checkpoint import Checkpoint
-from engine.devices import Hardware
-from engine.run_folder import FORMAT, other_evaluation, read_record, versions
+from engine.run import FORMAT, other_evaluation, read_record, versions
+from engine.runtime import Hardware
 from util.distributed import agreed
 from util.files import digest, write_json
 from util.process import is_first

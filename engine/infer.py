@@ -12,7 +12,7 @@ from torch import Tensor
 
 from datasets.loader import load_for_inference
 from datasets.transforms import ImageConfig
-from engine.devices import Hardware
+from engine.runtime import Hardware
 from util.batch import Batch
 from util.distributed import join_shards, my_shard
 from util.process import progress

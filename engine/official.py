@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from datasets.coco_classes import coco_classes
-from engine.presets import make_config
+from engine.config.open_world_presets import make_config
 from util.config import to_flat_dict
 
 BENCHMARKS = {"TOWOD": "mowod", "OWDETR": "sowod"}

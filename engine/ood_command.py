@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from datasets.folder import (
-    benchmark_name,
-)
+from datasets.benchmark import benchmark_name
 from datasets.ood import ID_CLASSES
 from datasets.staged import INCREMENTAL, OPEN_VOCABULARY
-from engine.ood_config import OodConfig
-from engine.ood_presets import make_ood_config
-from engine.program import Program
+from engine.config.command import Program
+from engine.config.ood import OodConfig
+from engine.config.ood_presets import make_ood_config
 from util.errors import UserError
 from util.files import read_json
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from datasets.transforms import ImageConfig
-from engine.devices import Hardware
 from engine.infer import infer
+from engine.runtime import Hardware
 from evaluation.display import worth_showing
 from evaluation.ood import Detected
 from models.ood_config import OodScore

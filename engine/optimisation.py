@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from engine.config import Schedule
-from engine.devices import Hardware
+from engine.config.open_world import Schedule
 from engine.muon import Muon
+from engine.runtime import Hardware
 from util.batch import Batch, Step
 from util.distributed import total, world_size
 

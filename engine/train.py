@@ -15,16 +15,16 @@ from torch import Tensor, nn
 
 from datasets.loader import Order, TrainingSteps, load_step
 from datasets.transforms import ImageConfig
-from engine.config import RunConfig, Schedule
-from engine.curves import Curves
-from engine.devices import Hardware
+from engine.config.open_world import RunConfig, Schedule
 from engine.optimisation import WATCHED, BeforeStep, Moments, Optimisation
+from engine.runtime import Hardware
 from engine.storage import load, save
 from util.batch import Step
 from util.distributed import agreed, barrier, gather, my_rank, world_size
 from util.errors import UserError
 from util.process import is_first, progress
 from util.structures import Sample
+from util.tensorboard import Curves
 
 
 class Source(NamedTuple):

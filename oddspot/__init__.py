@@ -4,7 +4,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from engine.detector import Detector
+    from engine.deploy.detector import Detector
 
 __version__ = "0.1.0"
 
@@ -16,7 +16,7 @@ def load(checkpoint: str | PathLike[str], **options: Any) -> "Detector":
     precision, device and font; for an official file benchmark, task and threshold; and for an
     open-vocabulary detector names, which may be a list.
     """
-    from engine.config import DetectorOptions
-    from engine.detector import Detector  # torch is slow to import
+    from engine.config.open_world import DetectorOptions
+    from engine.deploy.detector import Detector  # torch is slow to import
 
     return Detector(checkpoint, DetectorOptions(**options))

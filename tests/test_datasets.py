@@ -15,8 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from datasets import download, open_world, scenes
+from datasets import download, open_world
 from datasets.coco_classes import coco_classes
+from datasets.formats.voc import read_ids, read_voc
 from datasets.open_world import Benchmark, DataConfig, Published
 from datasets.pseudo_labels import (
     Proposals,
@@ -25,9 +26,9 @@ from datasets.pseudo_labels import (
     with_pseudo_labels,
     write_proposals,
 )
-from datasets.render import render
+from datasets.scenes import cache as scenes
+from datasets.scenes.render import render
 from datasets.transforms import ImageConfig, draw_framing, fitted_size, for_training
-from datasets.voc import read_ids, read_voc
 from tests.conftest import golden, shared, voc_xml
 from util.errors import UserError
 from util.files import digest

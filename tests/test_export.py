@@ -13,9 +13,9 @@ from PIL import Image
 
 import export
 import oddspot
-from datasets.scenes import read_scenes
+from datasets.scenes.cache import read_scenes
 from datasets.transforms import ImageConfig, for_inference
-from engine.onnx_export import OPSET, resizing
+from engine.deploy.onnx_export import OPSET, resizing
 from tests.conftest import ROOT
 from util.images import read_image
 from util.structures import Sample

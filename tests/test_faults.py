@@ -19,16 +19,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import main_open_world
-from datasets import coco, download
-from datasets.own import OwnDataset
-from datasets.scenes import CLASSES, read_scenes
+from datasets import download
+from datasets.custom.dataset import OwnDataset
+from datasets.formats import coco
+from datasets.formats.voc import read_voc
+from datasets.scenes.cache import CLASSES, read_scenes
 from datasets.transforms import ImageConfig
-from datasets.voc import read_voc
 from engine.checks import check_images
-from engine.config import Machine
-from engine.devices import Hardware
+from engine.config.open_world import Machine
 from engine.infer import infer
-from engine.run_folder import locked
+from engine.run import locked
+from engine.runtime import Hardware
 from evaluation.open_world import evaluate
 from evaluation.results import read_detections, write_detections
 from evaluation.staged import incremental_metrics

@@ -6,10 +6,10 @@ import pytest
 import torch
 from PIL import Image
 
-from engine import maps
-from engine.config import Machine
-from engine.devices import Hardware
-from engine.presets import make_config
+from engine.config.open_world import Machine
+from engine.config.open_world_presets import make_config
+from engine.open_world import geometry_maps as maps
+from engine.runtime import Hardware
 from models.geometry import load_estimator, normals_of, omnidata_estimator
 from tests.conftest import write_noise
 from util.errors import UserError

@@ -7,11 +7,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.commands import padding
 from datasets.loader import TrainingSteps, collate
-from datasets.scenes import read_scenes
+from datasets.scenes.cache import read_scenes
 from datasets.transforms import ImageConfig
-from engine.config import Machine
-from engine.devices import Hardware
+from engine.config.open_world import Machine
 from engine.optimisation import Optimisation
+from engine.runtime import Hardware
 from models import layers
 from models.criterion import relative_targets
 from models.denoising import noised_queries

@@ -17,7 +17,7 @@ import main_ood
 import oddspot
 import predict
 from datasets import staged
-from datasets.folder import FolderConfig
+from datasets.benchmark import FolderConfig
 from datasets.staged import COCO_IDS, COCO_NAMES, StagedBenchmark, staged_classes
 from datasets.vocabulary import (
     read_authors_guidance,
@@ -25,13 +25,13 @@ from datasets.vocabulary import (
     read_tags,
     tags_of_captions,
 )
-from engine import staged as stages
 from engine.build import build_host
-from engine.config import Machine
-from engine.devices import Hardware
-from engine.ood_presets import make_ood_config
+from engine.config.ood_presets import make_ood_config
+from engine.config.open_world import Machine
+from engine.ood import stages
+from engine.ood.iod import Stores, newest
 from engine.optimisation import Optimisation
-from engine.warp import Stores, newest
+from engine.runtime import Hardware
 from evaluation.coco import ap50_by_class
 from evaluation.staged import incremental_metrics, published_table
 from models.iod import logit_distillation

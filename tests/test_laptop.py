@@ -9,13 +9,13 @@ from torchvision.ops import batched_nms
 
 from datasets.loader import TrainingSteps, collate, load_step
 from datasets.pseudo_labels import Proposals
-from datasets.scenes import CLASSES, read_scenes
+from datasets.scenes.cache import CLASSES, read_scenes
 from datasets.transforms import Example, for_inference
 from engine.build import build_model
+from engine.config.open_world_presets import LAPTOP_IMAGES, laptop, make_config
 from engine.feature_cache import FeatureCache
 from engine.muon import Muon, orthogonalised
-from engine.presets import LAPTOP_IMAGES, laptop, make_config
-from engine.pseudo_labelling import for_uniform_images
+from engine.open_world.pseudo_labels import for_uniform_images
 from models.criterion import relative_targets
 from models.dense import distinct
 from models.dinov2 import PatchFeatures

@@ -7,8 +7,8 @@ import shlex
 import pytest
 
 from datasets.loader import collate
-from datasets.scenes import CLASSES
-from engine.config import Config
+from datasets.scenes.cache import CLASSES
+from engine.config.open_world import Config
 from tests.conftest import ROOT
 from tests.test_models import examples, tiny
 

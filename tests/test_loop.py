@@ -16,12 +16,13 @@ from playwright.sync_api import sync_playwright
 import main_open_world
 import oddspot
 import predict
-from datasets.own import OwnDataset
-from datasets.scenes import CLASSES, read_scenes
-from engine import discover, teach
+from datasets.custom.dataset import OwnDataset
+from datasets.scenes.cache import CLASSES, read_scenes
 from engine.build import build_model
 from engine.checkpoint import load_checkpoint
-from engine.growth import grown
+from engine.deploy import discover
+from engine.open_world import teach
+from engine.open_world.new_classes import grown
 from tests.conftest import ROOT, error_of, open_world, read, same_weights, stamps
 from tests.test_own_datasets import write_coco, write_voc
 from util.arrays import unit

@@ -9,15 +9,15 @@ import torchvision
 from safetensors.torch import save_file
 
 from datasets.loader import collate
-from datasets.scenes import CLASSES
+from datasets.scenes.cache import CLASSES
 from datasets.transforms import Example
 from engine.build import build_model
-from engine.config import Machine
-from engine.devices import Hardware
-from engine.ood_presets import make_ood_config
+from engine.config.ood_presets import make_ood_config
+from engine.config.open_world import Machine
+from engine.config.open_world_presets import make_config
+from engine.open_world.exemplars import extremes, object_scores
 from engine.optimisation import Optimisation
-from engine.presets import make_config
-from engine.replay import extremes, object_scores
+from engine.runtime import Hardware
 from models.backbone import RGB_STATISTICS, build_backbone
 from models.criterion import Goals, giou, relative_targets, to_corners
 from models.denoising import noised_queries

@@ -12,9 +12,9 @@ from torch.distributed.run import get_args_parser
 import main_ood
 import oddspot
 import predict
-from datasets.bdd import read_bdd
+from datasets.formats.bdd import read_bdd
 from datasets.ood import ID_CLASSES, OodBenchmark, OodDataConfig
-from datasets.scenes import CLASSES, read_scenes
+from datasets.scenes.cache import CLASSES, read_scenes
 from engine import train
 from scripts.programs_to_evaluate import programs
 from tests.conftest import (

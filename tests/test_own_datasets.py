@@ -12,11 +12,11 @@ from PIL import Image
 import main_open_world
 import oddspot
 import score
-from datasets.folder import benchmark_name
-from datasets.own import OwnDataset
+from datasets.benchmark import benchmark_name
+from datasets.custom.dataset import OwnDataset
 from engine.build import build_model
 from engine.checkpoint import load_checkpoint
-from engine.presets import make_config
+from engine.config.open_world_presets import make_config
 from evaluation.figures import plot_embeddings
 from tests.conftest import (
     error_of,

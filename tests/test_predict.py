@@ -9,9 +9,9 @@ from PIL import Image
 import oddspot
 import predict
 import score
-from datasets.scenes import CLASSES, read_scenes
+from datasets.scenes.cache import CLASSES, read_scenes
 from datasets.transforms import fitted_size
-from engine.run_folder import locked
+from engine.run import locked
 from tests.conftest import error_of, read
 from util import images
 from util.errors import UserError

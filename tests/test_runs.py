@@ -21,13 +21,12 @@ import main_open_world
 import oddspot
 import score
 from datasets import open_world as benchmarks
-from datasets.scenes import CLASSES, read_scenes
-from engine import task as stages
+from datasets.scenes.cache import CLASSES, read_scenes
 from engine.checkpoint import load_checkpoint
-from engine.config import Schedule
-from engine.curves import read_losses
+from engine.config.open_world import Schedule
+from engine.config.open_world_presets import make_config
+from engine.open_world import task as stages
 from engine.optimisation import Optimisation
-from engine.presets import make_config
 from engine.train import rate_factor
 from tests.conftest import (
     QUICK,
@@ -45,6 +44,7 @@ from tests.conftest import (
     write_noise,
 )
 from tests.test_own_datasets import write_coco
+from util.tensorboard import read_losses
 
 SCENES = ["--benchmark", "scenes", *QUICK]
 

@@ -8,8 +8,8 @@ import pytest
 
 import main_ood
 import main_open_world
-from engine.ood_presets import make_ood_config
-from engine.presets import make_config
+from engine.config.ood_presets import make_ood_config
+from engine.config.open_world_presets import make_config
 from evaluation.tables import spread_table
 from tests.conftest import QUICK, ROOT, command, read
 

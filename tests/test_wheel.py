@@ -29,6 +29,6 @@ def test_the_wheel_trains_and_detects_beside_a_users_own_models_folder(tmp_path,
 
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "oddspot"}
-    assert (site / "oddspot/engine/discover.html").exists()
+    assert (site / "oddspot/engine/deploy/discover.html").exists()
     run(site / "bin/oddspot", "open-world", "--task=1", "--cue=none", *QUICK)
     run(sys.executable, "-c", CALL)

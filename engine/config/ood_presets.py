@@ -1,0 +1,170 @@
+"""Each recipe of `main_ood.py`, and how typed flags change one."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from datasets.ood import OodDataConfig
+from datasets.staged import host_of
+from datasets.transforms import ImageConfig
+from engine.config.ood import OodConfig
+from engine.config.open_world import Schedule
+from engine.config.open_world_presets import (
+    LAPTOP_IMAGES,
+    default_preset,
+    implied_by_backbone,
+    implied_schedules,
+    tiny_images,
+)
+from models.ood_config import BaselineConfig, RcnnConfig, SrVaeConfig, VocabularyConfig
+from util.config import override_sections
+from util.errors import UserError
+
+BOX_COUNTS = ("per_level", "proposals", "train_proposals", "region_samples")  # follow the size
+
+
+def paper(benchmark: str) -> OodConfig:
+    config = OodConfig()
+    if benchmark != "bdd":
+        return config
+    train = replace(config.train, steps=90000, lr_drops=(60000, 80000))
+    return replace(config, train=train, baselines=BaselineConfig(queue=300))
+
+
+def tiny(benchmark: str) -> OodConfig:
+    """Small enough for two CPU cores. Its settings were chosen with `--tuning-classes`."""
+    drawn = benchmark.startswith("scenes")
+    return OodConfig(
+        data=OodDataConfig(held_out=0.05),
+        model=RcnnConfig(
+            backbone="tiny",
+            backbone_weights="none",
+            width=32,
+            hidden=128,
+            finest_stride=8,
+            levels=1 if drawn else 3,
+            anchor_scale=3.5,
+            anchor_samples=64,
+            per_level=96,
+            proposals=24 if drawn else 48,
+            region_samples=24 if drawn else 32,
+            pool=4,
+            foreground_share=0.6,
+            box_weight=0.25,
+        ),
+        train=Schedule(
+            9, 8, 6e-3, None, (), cosine=True, warmup=50, optimizer="muon", weight_decay=0.1, clip=1
+        ),
+        images=tiny_images(drawn),
+        baselines=BaselineConfig(queue=300, gan_width=8, safe_images=2000),
+    )
+
+
+def laptop() -> OodConfig:
+    """A small Faster R-CNN on frozen DINOv2 features, which a CPU trains on photographs."""
+    base = tiny("photographs")
+    model = replace(
+        base.model,
+        backbone="dinov2_small",
+        backbone_weights="dino",
+        width=96,
+        hidden=256,
+        finest_stride=14,
+        levels=4,
+        anchor_scale=3,
+        per_level=200,
+        proposals=100,
+        region_samples=48,
+    )
+    train = replace(
+        base.train, epochs=10, lr=2e-3, weight_decay=0.05, backbone_lr=1e-5, least_steps=600
+    )
+    baselines = replace(base.baselines, safe_images=100)
+    return replace(base, model=model, train=train, images=LAPTOP_IMAGES, baselines=baselines)
+
+
+def paper_host(benchmark: str) -> OodConfig:
+    """R50-C4, with the schedules of iOD's and OCA's releases."""
+    model = RcnnConfig(
+        anchor_scale=2, anchor_octaves=5, per_level=12000, train_proposals=2000, pool=14
+    )
+    if host_of(benchmark) == "oca":
+        train = replace(OodConfig.train, steps=90000, lr_drops=(60000, 80000), warmup=1000)
+        return OodConfig(
+            model=model,
+            train=train,
+            train_second=train,
+            train_third=replace(train, batch_size=8),  # half of the authors' GPUs take captions
+            images=ImageConfig(train_sides=(), crop=False),
+        )
+    config = OodConfig(model=replace(model, nms_iou=0.4 if benchmark == "voc-10+10" else 0.3))
+    config = replace(config, train=replace(config.train_second, warmup=100))
+    if benchmark not in ("voc-15+5", "voc-19+1"):
+        return config
+    return replace(
+        config,
+        train_second=replace(config.train_second, steps=2000, lr_drops=()),
+        train_third=replace(config.train_third, steps=10000 if benchmark == "voc-15+5" else 3000),
+    )
+
+
+def small_host(base: OodConfig, benchmark: str) -> OodConfig:
+    """`tiny` or `laptop`, with one map and three stages."""
+    train = replace(base.train, epochs=4)
+    model = replace(base.model, pool=6, anchor_octaves=base.model.levels)
+    second = replace(train, epochs=2, lr=train.lr / 3, least_steps=train.least_steps // 2)
+    third = replace(second, epochs=20, lr=train.lr / 10, warmup=10, least_steps=0)
+    if host_of(benchmark) == "oca":
+        second = third = replace(second, lr=train.lr / 2)
+        train = replace(train, epochs=2) if benchmark.startswith("scenes") else train
+    return replace(
+        base,
+        model=model,
+        train=train,
+        train_second=second,
+        train_third=third,
+        vocabulary=VocabularyConfig(caption_batch=8, caption_scale=1),
+    )
+
+
+def _recipe(preset: str, benchmark: str) -> OodConfig:
+    if preset == "paper":
+        base = paper(benchmark) if host_of(benchmark) == "ood" else paper_host(benchmark)
+    else:
+        base = laptop() if preset == "laptop" else tiny(benchmark)
+        base = base if host_of(benchmark) == "ood" else small_host(base, benchmark)
+    if host_of(benchmark) == "ood":
+        return base
+    if benchmark == "scenes-open-vocabulary":  # here a colour is part of the class
+        vocabulary = replace(base.vocabulary, encoder="drawn")
+        base = replace(base, images=replace(base.images, recolour=False), vocabulary=vocabulary)
+    return replace(base, sr_vae=SrVaeConfig(cycle=False))  # it would work against novel classes
+
+
+def _check(config: OodConfig) -> None:
+    benchmark, own = str(config.data.benchmark), config.vocabulary
+    if host_of(benchmark) != "ood" and config.model.method not in ("sr_vae", "plain"):
+        raise UserError(f"{benchmark} takes --method sr_vae, or plain for its host alone")
+    if host_of(benchmark) == "oca" and own.encoder == "none" and not own.class_vectors:
+        raise UserError("--encoder none makes no class vectors; add --class-vectors")
+    if own.encoder == "drawn" and benchmark != "scenes-open-vocabulary":
+        raise UserError("--encoder drawn is for scenes-open-vocabulary; pass a CLIP model")
+
+
+def make_ood_config(typed: Mapping[str, Any]) -> OodConfig:
+    """`typed` names the benchmark."""
+    benchmark = typed["benchmark"]
+    preset = typed.get("preset") or default_preset(benchmark)
+    base = _recipe(preset, benchmark)
+    later = {"second_": base.train_second, "third_": base.train_third}
+    implied = implied_by_backbone(base.model, typed, ["", *later])
+    implied |= implied_schedules(base.train, later, typed)
+    if "short_side" in typed:
+        area = min(1, (typed["short_side"] / base.images.short_side) ** 2)
+        implied["train_sides"] = ()
+        for name in BOX_COUNTS:
+            count = getattr(base.model, name)
+            implied[name] = count and max(min(count, 32), round(count * area))
+    config = override_sections(base, implied | dict(typed) | {"preset": preset})
+    _check(config)
+    return config

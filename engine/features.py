@@ -1,0 +1,43 @@
+"""What objects look like to a backbone, for telling which of them belong together."""
+
+import numpy as np
+import torch
+from PIL import Image
+
+from engine.runtime import Hardware
+from models.backbone import Backbone, Normalize, TinyNet
+from util.batch import Batch
+from util.structures import Array
+
+SIDE, TINY_SIDE = 112, 32  # of a crop: about the size at which each backbone has seen objects
+AT_ONCE = 32
+
+
+def general_maps(backbone: Backbone, batch: Batch) -> torch.Tensor:
+    """(B, h, w, C), of an unpadded batch."""
+    pixels = Normalize().to(batch.images.device)(batch)
+    return backbone.general_features(pixels).float().permute(0, 2, 3, 1)
+
+
+def crops_of(image: Image.Image, boxes: Array, side: int) -> list[Image.Image]:
+    low = boxes[:, :2].clip(0, np.subtract(image.size, 1))
+    windows = np.hstack([low, boxes[:, 2:].clip(low + 1, image.size)]).tolist()
+    return [image.resize((side, side), Image.Resampling.BICUBIC, tuple(own)) for own in windows]
+
+
+def describe_boxes(
+    backbone: Backbone, image: Image.Image, boxes: Array, hardware: Hardware
+) -> Array:
+    """(N, D) at unit length, from each box's own crop."""
+    side = TINY_SIDE if isinstance(backbone, TinyNet) else SIDE
+    normalize, parts = (
+        Normalize().to(hardware.device),
+        [np.zeros((0, backbone.general_layout[0]), np.float32)],
+    )
+    for start in range(0, len(boxes), AT_ONCE):
+        crops = torch.from_numpy(np.array(crops_of(image, boxes[start : start + AT_ONCE], side)))
+        with torch.no_grad(), hardware.autocast():
+            parts.append(
+                backbone.describe(normalize.pixels(crops.to(hardware.device))).cpu().numpy()
+            )
+    return np.concatenate(parts)

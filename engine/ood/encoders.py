@@ -1,0 +1,119 @@
+"""Class names and image regions to vectors in one space, for open-vocabulary detection."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from datasets.benchmark import fixed_sample
+from datasets.staged import StagedBenchmark
+from engine.features import crops_of, describe_boxes
+from engine.runtime import Hardware
+from models.backbone import build_backbone
+from models.pretrained import load_pretrained
+from util.boxes import iou
+from util.errors import UserError, first_line
+from util.images import read_image
+from util.structures import Array, Sample
+
+EXAMPLES = 5  # crops of each class
+DRAWN_WIDTH, DRAWN_NOISE = 32, 0.5
+
+
+class Encoder(Protocol):
+    def classes(self, names: Sequence[str]) -> Array: ...
+    def regions(self, sample: Sample, boxes: Array) -> Array: ...
+
+
+class Clip:
+    def __init__(self, source: str, hardware: Hardware) -> None:
+        import transformers  # slow to import
+
+        library: Any = transformers
+        try:
+            self.model = library.CLIPModel.from_pretrained(source).to(hardware.device).eval()
+            self.processor = library.CLIPProcessor.from_pretrained(source)
+        except Exception as error:  # the hub, the network and the formats each have their own
+            raise UserError(
+                f"cannot get the CLIP model {source} ({first_line(error)}); pass --encoder with a "
+                "hub name, a folder, or examples"
+            ) from error
+        self.hardware = hardware
+
+    @torch.no_grad()
+    def classes(self, names: Sequence[str]) -> Array:
+        texts = [f"a photo of a {name}" for name in names]
+        tokens = self.processor(text=texts, padding=True, truncation=True, return_tensors="pt")
+        pooled = self.model.text_model(**tokens.to(self.hardware.device)).pooler_output
+        return np.asarray(self.model.text_projection(pooled).float().cpu())
+
+    @torch.no_grad()
+    def regions(self, sample: Sample, boxes: Array) -> Array:
+        side = self.model.config.vision_config.image_size
+        crops = crops_of(read_image(sample.path, sample.size), boxes, side)
+        pixels = self.processor(images=crops, return_tensors="pt").to(self.hardware.device)
+        with self.hardware.autocast():
+            embedded = self.model.visual_projection(self.model.vision_model(**pixels).pooler_output)
+        return np.asarray(embedded.float().cpu())
+
+
+class Examples:
+    """Few-shot, by example: a class's vector is the mean of some training crops, by DINOv2."""
+
+    def __init__(self, benchmark: StagedBenchmark, hardware: Hardware) -> None:
+        self.backbone, self.hardware = build_backbone("dinov2_small", 32), hardware
+        load_pretrained(self.backbone, "dino", "--encoder")
+        self.backbone.to(hardware.device).eval()
+        self.pool, self.split = benchmark.pool, benchmark.classes
+
+    def classes(self, names: Sequence[str]) -> Array:
+        """A class with no example keeps a vector of zeros."""
+        vectors = np.zeros((len(names), self.backbone.general_layout[0]), np.float32)
+        for row, label in enumerate(map(self.split.label_or_unknown, names)):
+            for sample in fixed_sample([s for s in self.pool if label in s.labels], EXAMPLES):
+                boxes = sample.boxes[sample.labels == label]
+                largest = (boxes[:, 2:] - boxes[:, :2]).prod(1).argmax()
+                vectors[row] += self.regions(sample, boxes[largest, None])[0]
+        return vectors
+
+    def regions(self, sample: Sample, boxes: Array) -> Array:
+        image = read_image(sample.path, sample.size)
+        return describe_boxes(self.backbone, image, boxes, self.hardware)
+
+
+def _seeded(text: str, *shape: int) -> Array:
+    return np.random.default_rng(zlib.crc32(text.encode())).standard_normal((*shape, DRAWN_WIDTH))
+
+
+class Drawn:
+    """Stands in for CLIP on `scenes`. A name's vector is the sum of its words' vectors. A region's
+    is that of the object which it covers, as far as it covers it, with noise."""
+
+    def __init__(self, pool: Sequence[Sample] = (), names: Sequence[str] = ()) -> None:
+        self.objects, self.vectors = {s.id: s for s in pool}, self.classes(names)
+
+    def classes(self, names: Sequence[str]) -> Array:
+        return np.array([sum(map(_seeded, name.casefold().split())) for name in names])
+
+    def regions(self, sample: Sample, boxes: Array) -> Array:
+        shown = self.objects[sample.id]
+        seen = iou(boxes[:, None], shown.boxes) @ self.vectors[shown.labels]
+        return np.asarray(seen + DRAWN_NOISE * _seeded(sample.id, len(boxes)))
+
+
+def open_encoder(name: str, benchmark: StagedBenchmark, hardware: Hardware) -> Encoder:
+    if name == "drawn":
+        return Drawn(benchmark.pool, benchmark.classes.names)
+    return Examples(benchmark, hardware) if name == "examples" else Clip(name, hardware)
+
+
+def text_vectors(encoder: str, names: Sequence[str], hardware: Hardware) -> Array:
+    """Of names that a detector was not trained with."""
+    if encoder == "examples":
+        raise UserError(
+            f"this detector learnt its classes from example crops, and had none of {names[0]!r}; "
+            "drop that name, or train with a CLIP --encoder"
+        )
+    return (Drawn() if encoder == "drawn" else Clip(encoder, hardware)).classes(names)

@@ -1,0 +1,219 @@
+"""The pseudo-label stage: maps, a proposal network trained on the known boxes, and its boxes."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from datasets.pseudo_labels import (
+    NO_PROPOSALS,
+    Proposals,
+    PseudoLabelConfig,
+    read_proposals,
+    with_pseudo_labels,
+    write_proposals,
+)
+from engine.config.open_world import Config
+from engine.features import general_maps
+from engine.infer import infer
+from engine.open_world.geometry_maps import cue_pictures, geometry_source
+from engine.runtime import Hardware
+from engine.storage import load, save
+from engine.train import derived_seed, fit
+from evaluation.figures import draw_pseudo_labels
+from models.deformable_detr import DeformableDETR
+from models.geometry import STATISTICS
+from models.pretrained import load_pretrained
+from models.proposals import ProposalNetwork
+from models.segments import object_segments
+from util.batch import Batch
+from util.boxes import iou, share_inside
+from util.distributed import agreed
+from util.errors import UserError
+from util.files import cache_folder, digest, file_stamp
+from util.process import is_first, say
+from util.structures import ClassSplit, Sample, annotation_digest
+
+VERSION = 1  # of the cached proposals: raise it with any change to how they are made
+FILE_NAME = "pseudo_labels.json"
+UNIFORM_SHARE = 0.05  # of images with a segment that stands out; in VOC it is about 0.2
+
+
+def _new_network(config: Config) -> ProposalNetwork:
+    torch.manual_seed(derived_seed(config.run.seed, "proposal network"))
+    network = ProposalNetwork(config.proposals, STATISTICS[config.pseudo.cue])
+    weights = config.proposals.backbone_weights
+    load_pretrained(network.backbone, weights, "--proposal-backbone-weights")
+    return network
+
+
+def _train_and_propose(
+    network: ProposalNetwork,
+    pictures: list[Sample],
+    config: Config,
+    hardware: Hardware,
+    folder: Path,
+) -> list[Proposals]:
+    hardware.place(network)
+    recolour = config.images.recolour and config.pseudo.cue == "rgb"
+    images = replace(config.images, train_sides=(), crop=False, recolour=recolour)
+    usable = [s.select((s.boxes[:, 2:] - s.boxes[:, :2]).min(1) >= 1) for s in pictures]
+    usable = [sample for sample in usable if len(sample.labels) and min(sample.size) >= 32]
+    if not usable:
+        raise UserError("no training image has a known box to learn proposals from; use --cue none")
+    fit(network, usable, images, config.train_proposals, config.run, hardware, folder, "proposals")
+
+    def propose(batch: Batch, samples: Sequence[Sample]) -> list[Proposals]:
+        return [
+            Proposals(
+                boxes.cpu().numpy() * np.array(sample.size * 2, np.float32), scores.cpu().numpy()
+            )
+            for (boxes, scores), sample in zip(network.detect(batch), samples, strict=True)
+        ]
+
+    network.eval()
+    return infer(propose, pictures, images, hardware, "proposing")
+
+
+def _proposals(
+    network: ProposalNetwork,
+    pictures: list[Sample],
+    config: Config,
+    hardware: Hardware,
+    folder: Path,
+) -> list[Proposals]:
+    """Runs that differ only in the detector share them, through the cache."""
+    recipe: list[object] = [config.pseudo.cue, config.proposals, config.train_proposals]
+    recipe += [config.images, config.run.seed, config.run.max_steps, hardware.precision]
+    key = digest([*recipe, annotation_digest(pictures), *(file_stamp(s.path) for s in pictures)])
+    path = cache_folder() / f"proposals-v{VERSION}" / f"{key}.pt"
+    cached = {}
+    with suppress(UserError):  # it is absent, or cut short
+        cached = load(path) if is_first() else {}
+    if agreed(bool(cached)):
+        say(f"proposals: cached in {path}")
+        if not is_first():
+            return []
+        parts = (cached[name].split(cached["counts"]) for name in Proposals._fields)
+        return [Proposals(b.numpy(), s.numpy()) for b, s in zip(*parts, strict=True)]
+    found = _train_and_propose(network, pictures, config, hardware, folder)
+    if is_first():
+        joined = (torch.from_numpy(np.concatenate(part)) for part in zip(*found, strict=True))
+        counts = [len(proposals.scores) for proposals in found]
+        save(path, dict(zip(Proposals._fields, joined, strict=True)) | {"counts": counts})
+    return found
+
+
+def _single(segments: Proposals, sample: Sample) -> Proposals:
+    """Without those around several known objects, which are their crowd, and without parts of a
+    known object or of a better segment."""
+    centres = (sample.boxes[:, :2] + sample.boxes[:, 2:]) / 2
+    wholes, kept = sample.boxes, []
+    for row, box in enumerate(segments.boxes):
+        crowd = ((box[:2] < centres) & (centres < box[2:])).all(1).sum() >= 3
+        if not crowd and share_inside(box, wholes).max(initial=0) < 0.7:
+            wholes = np.vstack([wholes, box])
+            kept.append(row)
+    return Proposals(segments.boxes[kept], segments.scores[kept])
+
+
+def for_uniform_images(
+    found: list[Proposals], samples: list[Sample], config: PseudoLabelConfig
+) -> list[Proposals]:
+    """Under a microscope everything looks like its surroundings, so hardly any segment reaches the
+    lowest score. Then each image's best one that lies on no known object is raised to it."""
+    least = config.pseudo_score
+    if np.mean([own.scores.max(initial=0) >= least for own in found]) >= UNIFORM_SHARE:
+        return found
+    raised = []
+    for (boxes, scores), sample in zip(found, samples, strict=True):
+        free = iou(boxes[:, None], sample.boxes).max(1, initial=0) <= config.pseudo_iou
+        best = free & (free.cumsum() == 1)
+        raised.append(Proposals(boxes, np.where(best, scores.clip(least), scores)))
+    return raised
+
+
+def _segments(
+    detector: DeformableDETR, samples: list[Sample], config: Config, hardware: Hardware
+) -> list[Proposals]:
+    def propose(batch: Batch, group: Sequence[Sample]) -> list[Proposals]:
+        found = map(object_segments, general_maps(detector.backbone, batch).cpu().numpy())
+        return [
+            _single(Proposals(boxes * (s.size * 2), scores), s)
+            for (boxes, scores), s in zip(found, group, strict=True)
+        ]
+
+    detector.eval()
+    found = infer(propose, samples, config.images, hardware, "segmenting")
+    return for_uniform_images(found, samples, config.pseudo)
+
+
+def _read(path: Path, samples: list[Sample], known: Sequence[str]) -> dict[str, Proposals]:
+    """By one process: parsing a full benchmark's file takes gigabytes."""
+    return agreed(read_proposals(path, samples, known) if is_first() else {})
+
+
+def given_file(config: Config, task: int) -> Path | None:
+    given = None if config.pseudo.cue == "none" else config.pseudo.pseudo_labels
+    return Path(given.replace("{task}", str(task))) if given else None
+
+
+def given_proposals(
+    new: list[Sample], replayed: list[Sample], config: Config, classes: ClassSplit, task: int
+) -> dict[str, Proposals] | None:
+    """Those that need no network: the user's file, or none at all."""
+    if config.pseudo.cue == "none":
+        return {}
+    if (path := given_file(config, task)) is None:
+        return None
+    proposals = _read(path, new + replayed, classes.names[: classes.known(task)])
+    absent = sum(sample.id not in proposals for sample in new)
+    if absent == len(new):
+        raise UserError(
+            f"{path} has no box in any of task {task}'s training images, such as {new[0].id}; pass "
+            "that task's file, or write {task} in the path"
+        )
+    if absent:
+        say(f"{path} has no boxes for {absent:,} of {len(new):,} images")
+    return proposals
+
+
+def make_proposals(
+    samples: list[Sample],
+    config: Config,
+    detector: DeformableDETR,
+    task: int,
+    hardware: Hardware,
+    folder: Path,
+) -> dict[str, Proposals]:
+    """`samples` hold the boxes of the classes known so far, and no others."""
+    classes = detector.classes
+    path, known = folder / FILE_NAME, classes.names[: classes.known(task)]
+    if not agreed(path.exists()):
+        if config.pseudo.cue == "features":
+            pictures, found = samples, _segments(detector, samples, config, hardware)
+        else:
+            network = _new_network(config)  # wrong weights should show before hours of maps
+            pictures = cue_pictures(samples, config, hardware)
+            found = _proposals(network, pictures, config, hardware, folder)
+        if is_first():
+            proposals = {sample.id: own for sample, own in zip(samples, found, strict=True)}
+            shown = add_pseudo_labels(pictures[:8], proposals, classes, config)
+            draw_pseudo_labels(folder / "figures" / "pseudo_labels.png", shown, classes)
+            info = {"cue": config.pseudo.cue, "geometry": geometry_source(config)}
+            write_proposals(path, proposals, config.pseudo.pseudo_score, info | {"classes": known})
+    return _read(path, samples, known)
+
+
+def add_pseudo_labels(
+    samples: list[Sample], proposals: dict[str, Proposals], classes: ClassSplit, config: Config
+) -> list[Sample]:
+    return [
+        with_pseudo_labels(
+            sample, proposals.get(sample.id, NO_PROPOSALS), classes.unknown, config.pseudo
+        )
+        for sample in samples
+    ]
