@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
-from engine.config.open_world import DetectorOptions
+from engine.config.common import DetectorOptions
 from models.config import Scoring
 from models.ood_config import OodScore
 from util.config import Parser, override

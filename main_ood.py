@@ -16,8 +16,7 @@ The defaults below are those of --preset paper on VOC.
 from collections.abc import Sequence
 from typing import Any
 
-from engine.config.command import run
-from engine.ood_command import OodCommand
+from engine.config.command import OodCommand, run
 from util.config import Parser
 from util.errors import one_line_errors
 

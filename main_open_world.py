@@ -15,8 +15,7 @@ the flags of the checkpoint that they open.
 from collections.abc import Sequence
 from typing import Any
 
-from engine.command import Command
-from engine.config.command import run
+from engine.config.command import Command, run
 from util.config import Parser
 from util.errors import one_line_errors
 

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from engine.config.open_world import DetectorOptions
+from engine.config.common import DetectorOptions
 from evaluation.results import write_detections
 from util.config import Parser, add_flags, override, require_positive
 from util.errors import UserError, one_line_errors

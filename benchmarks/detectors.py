@@ -26,10 +26,11 @@ from datasets.ood import ID_CLASSES
 from datasets.transforms import Framing, for_inference
 from engine.build import build_model, build_ood_model
 from engine.checkpoint import Checkpoint
+from engine.config.common import Machine, Precision
 from engine.config.ood import OodConfig
-from engine.config.open_world import Config, Machine, Precision
-from engine.optimisation import Optimisation
+from engine.config.open_world import Config
 from engine.runtime import Hardware
+from engine.trainer import Optimisation
 from models.backbone import Normalize, damp
 from models.criterion import relative_targets
 from models.ops.deform_attn import deform_attn

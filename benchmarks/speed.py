@@ -15,7 +15,7 @@ import torch
 from benchmarks.commands import flags, padding, scoring, start
 from benchmarks.detectors import compiled, memory, o1o, op, sr_vae
 from benchmarks.timing import Setting
-from engine.config.open_world import Machine
+from engine.config.common import Machine
 from engine.runtime import Hardware
 from evaluation.tables import markdown
 from util.config import Parser

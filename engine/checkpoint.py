@@ -12,7 +12,6 @@ from datasets.benchmark import is_own
 from engine.config.ood import OodConfig
 from engine.config.open_world import Config
 from engine.official import convert_official
-from engine.optimisation import Moments
 from engine.storage import load, save
 from util.config import override, override_sections, to_flat_dict
 from util.errors import UserError, describe
@@ -130,3 +129,6 @@ def _of_program(checkpoint: Checkpoint[Any], wanted: str) -> Checkpoint[Any]:
             f"{checkpoint.path} is of the other program; pass it to main_{checkpoint.program}.py"
         )
     return checkpoint
+
+
+Moments = dict[str, dict[str, Tensor]]  # the optimiser's state, by parameter name

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from engine.config.open_world import Machine
+from engine.config.common import Machine
 from engine.feature_cache import FeatureCache
 from models.dinov2 import PatchFeatures
 from models.transformer import Layer

@@ -15,10 +15,11 @@ from torch import Tensor, nn
 
 from datasets.loader import Order, TrainingSteps, load_step
 from datasets.transforms import ImageConfig
-from engine.config.open_world import RunConfig, Schedule
-from engine.optimisation import WATCHED, BeforeStep, Moments, Optimisation
+from engine.checkpoint import Moments
+from engine.config.common import RunConfig, Schedule
 from engine.runtime import Hardware
 from engine.storage import load, save
+from engine.trainer import WATCHED, BeforeStep, Optimisation
 from util.batch import Step
 from util.distributed import agreed, barrier, gather, my_rank, world_size
 from util.errors import UserError

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evaluation.coco import IOUS, PrecisionCurves, match
-from evaluation.separation import Scores, Separation, acceptance_cut, with_intervals
+from evaluation.roc import Scores, Separation, acceptance_cut, with_intervals
 from util.structures import Array, OodDetections, Sample
 
 MAP_RESAMPLES = 200

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evaluation.separation import with_intervals
+from evaluation.roc import with_intervals
 from util.boxes import overlapping_pairs
 from util.structures import Array, ClassSplit, Detections, Sample
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from models.config import LossConfig
 from util.batch import Batch, Targets
+from util.box_ops import giou, to_centres
 
 ALPHA = 0.25
 
@@ -27,32 +28,9 @@ class Goals(NamedTuple):
     quality: Tensor | None = None  # each query's IoU with its target, where scores learn that
 
 
-def to_corners(boxes: Tensor) -> Tensor:
-    centre, size = boxes.chunk(2, -1)
-    return torch.cat([centre - size / 2, centre + size / 2], -1)
-
-
-def to_centres(corners: Tensor) -> Tensor:
-    low, high = corners.chunk(2, -1)
-    return torch.cat([(low + high) / 2, high - low], -1)
-
-
 def relative_targets(batch: Batch) -> Targets:
     corners = batch.targets.boxes / batch.sizes.repeat(1, 2)[:, None]
     return batch.targets._replace(boxes=to_centres(corners))
-
-
-def giou(first: Tensor, second: Tensor) -> Tensor:
-    """Of boxes that broadcast together."""
-
-    def area(sides: Tensor) -> Tensor:
-        return sides[..., 0] * sides[..., 1]
-
-    (low1, high1), (low2, high2) = to_corners(first).chunk(2, -1), to_corners(second).chunk(2, -1)
-    shared = area((torch.minimum(high1, high2) - torch.maximum(low1, low2)).clamp(min=0))
-    union = area(first[..., 2:]) + area(second[..., 2:]) - shared
-    hull = area(torch.maximum(high1, high2) - torch.minimum(low1, low2))
-    return shared / union - (hull - union) / hull
 
 
 def matching_cost(logits: Tensor, boxes: Tensor, targets: Targets, config: LossConfig) -> Tensor:

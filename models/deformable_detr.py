@@ -19,15 +19,14 @@ from models.criterion import (
     match,
     objectness_loss,
     relative_targets,
-    to_corners,
 )
 from models.denoising import copied, noised_queries, own_targets
 from models.dense import QUERIES_PER_TARGET, Cells, DenseQueries, Starts, assign, distinct
 from models.layers import MLP, PRIOR_LOGIT, classifier, logit
 from models.novelty import ClassDistance, strangeness, unknown_score
-from models.regions import iou
 from models.transformer import AnchorDecoder, Encoder, PointDecoder, clones
 from util.batch import Batch, Targets
+from util.box_ops import iou, to_corners
 from util.structures import ClassSplit
 
 # "queries" (N, B, Q, C), "boxes" (N, B, Q, 4), "class" (N, B, Q, classes + 1), and further logits.

@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.backbone import conv_unit
-from models.criterion import giou, quality_loss, to_centres, to_corners
+from models.criterion import quality_loss
 from models.layers import MLP, Linear, classifier
-from models.regions import iou
 from models.transformer import Levels
 from util.batch import Targets
+from util.box_ops import giou, iou, to_centres, to_corners
 
 BEST_CELLS = 10  # of an object, which learn its class
 SMALL_SIDE, SMALL_WIDTH = 4.5, 48  # the largest small object, in cells; its head's channels

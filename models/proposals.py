@@ -18,13 +18,13 @@ from models.regions import (
     decode,
     encode,
     has_area,
-    iou,
     nearest_boxes,
     pool_regions,
     sample,
     with_coarser_levels,
 )
 from util.batch import Batch, Targets
+from util.box_ops import iou
 
 KEPT_PER_IMAGE = 100
 

@@ -8,18 +8,10 @@ from torch import Tensor
 from torchvision.ops import batched_nms, nms
 
 from models.roi_align import roi_align
+from util.box_ops import iou
 
 DELTA_SCALE = (0.1, 0.1, 0.2, 0.2)
 BOXES_AT_ONCE = 64
-
-
-def iou(first: Tensor, second: Tensor) -> Tensor:
-    """Of boxes that broadcast together. An inverted box overlaps nothing."""
-    # A coordinate at a time: a last axis of 2 does not vectorise.
-    (l1, t1, r1, b1), (l2, t2, r2, b2) = (x.movedim(-1, 0).contiguous() for x in (first, second))
-    shared = (r1.minimum(r2) - l1.maximum(l2)).relu() * (b1.minimum(b2) - t1.maximum(t2)).relu()
-    areas = (r1 - l1).relu() * (b1 - t1).relu() + (r2 - l2).relu() * (b2 - t2).relu()
-    return torch.div(shared, (areas - shared).clamp(min=1e-6))
 
 
 def nearest_boxes(

@@ -17,9 +17,10 @@ from torch.nn.utils.rnn import pad_sequence
 from models.backbone import Backbone, Normalize, pad_to_multiple
 from models.layers import in_float32
 from models.ood_config import OodScore, RcnnConfig
-from models.regions import best_of_each_group, decode, encode, has_area, iou, pool_regions, sample
+from models.regions import best_of_each_group, decode, encode, has_area, pool_regions, sample
 from models.rpn import RPN
 from util.batch import Batch
+from util.box_ops import iou
 
 FOREGROUND_IOU, MIN_SCORE, TOP_DETECTIONS = 0.5, 0.05, 100
 

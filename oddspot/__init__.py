@@ -16,7 +16,7 @@ def load(checkpoint: str | PathLike[str], **options: Any) -> "Detector":
     precision, device and font; for an official file benchmark, task and threshold; and for an
     open-vocabulary detector names, which may be a list.
     """
-    from engine.config.open_world import DetectorOptions
+    from engine.config.common import DetectorOptions
     from engine.deploy.detector import Detector  # torch is slow to import
 
     return Detector(checkpoint, DetectorOptions(**options))

@@ -8,7 +8,7 @@ from typing import get_args
 import main_ood
 import main_open_world
 from datasets.benchmark import benchmark_name, default_benchmark
-from engine.ood_command import BUILT_IN, finished_ood_runs
+from engine.config.command import BUILT_IN, finished_ood_runs
 from models.ood_config import OodMethod
 from util.errors import UserError
 

@@ -26,7 +26,7 @@ from datasets.formats.voc import read_voc
 from datasets.scenes.cache import CLASSES, read_scenes
 from datasets.transforms import ImageConfig
 from engine.checks import check_images
-from engine.config.open_world import Machine
+from engine.config.common import Machine
 from engine.infer import infer
 from engine.run import locked
 from engine.runtime import Hardware

@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
-from engine.config.open_world import Machine
+from engine.config.common import Machine
 from engine.config.open_world_presets import make_config
 from engine.open_world import geometry_maps as maps
 from engine.runtime import Hardware

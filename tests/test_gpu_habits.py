@@ -9,9 +9,9 @@ from benchmarks.commands import padding
 from datasets.loader import TrainingSteps, collate
 from datasets.scenes.cache import read_scenes
 from datasets.transforms import ImageConfig
-from engine.config.open_world import Machine
-from engine.optimisation import Optimisation
+from engine.config.common import Machine
 from engine.runtime import Hardware
+from engine.trainer import Optimisation
 from models import layers
 from models.criterion import relative_targets
 from models.denoising import noised_queries

@@ -26,12 +26,12 @@ from datasets.vocabulary import (
     tags_of_captions,
 )
 from engine.build import build_host
+from engine.config.common import Machine
 from engine.config.ood_presets import make_ood_config
-from engine.config.open_world import Machine
 from engine.ood import stages
 from engine.ood.iod import Stores, newest
-from engine.optimisation import Optimisation
 from engine.runtime import Hardware
+from engine.trainer import Optimisation
 from evaluation.coco import ap50_by_class
 from evaluation.staged import incremental_metrics, published_table
 from models.iod import logit_distillation

@@ -12,7 +12,8 @@ from datasets.pseudo_labels import Proposals
 from datasets.scenes.cache import CLASSES, read_scenes
 from datasets.transforms import Example, for_inference
 from engine.build import build_model
-from engine.config.open_world_presets import LAPTOP_IMAGES, laptop, make_config
+from engine.config.open_world_presets import laptop, make_config
+from engine.config.presets import LAPTOP_IMAGES
 from engine.feature_cache import FeatureCache
 from engine.muon import Muon, orthogonalised
 from engine.open_world.pseudo_labels import for_uniform_images

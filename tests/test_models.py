@@ -12,20 +12,21 @@ from datasets.loader import collate
 from datasets.scenes.cache import CLASSES
 from datasets.transforms import Example
 from engine.build import build_model
+from engine.config.common import Machine
 from engine.config.ood_presets import make_ood_config
-from engine.config.open_world import Machine
 from engine.config.open_world_presets import make_config
 from engine.open_world.exemplars import extremes, object_scores
-from engine.optimisation import Optimisation
 from engine.runtime import Hardware
+from engine.trainer import Optimisation
 from models.backbone import RGB_STATISTICS, build_backbone
-from models.criterion import Goals, giou, relative_targets, to_corners
+from models.criterion import Goals, relative_targets
 from models.denoising import noised_queries
 from models.layers import Dropout, Linear, feed_forward
 from models.pretrained import load_pretrained
 from models.proposals import ProposalNetwork, centerness
 from models.regions import decode, encode, sample
 from util.batch import Step
+from util.box_ops import giou, to_corners
 from util.errors import UserError
 from util.structures import Sample
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evaluation.ood import Detected, evaluate_ood
-from evaluation.separation import Scores, Separation, acceptance_cut, with_intervals
+from evaluation.roc import Scores, Separation, acceptance_cut, with_intervals
 from tests.conftest import golden
 from util.structures import ClassSplit, OodDetections, Sample
 

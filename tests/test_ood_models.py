@@ -20,11 +20,11 @@ from datasets.loader import collate
 from datasets.ood import ID_CLASSES
 from datasets.transforms import Example
 from engine.build import build_ood_model
+from engine.config.common import Machine
 from engine.config.ood_presets import make_ood_config
-from engine.config.open_world import Machine
-from engine.optimisation import Optimisation
 from engine.runtime import Hardware
 from engine.train import rate_factor
+from engine.trainer import Optimisation
 from models import ood_scores, sr_vae
 from models.gan import Adversary, uniformity_loss
 from models.ood_baselines import contrastive_loss

@@ -23,11 +23,11 @@ import score
 from datasets import open_world as benchmarks
 from datasets.scenes.cache import CLASSES, read_scenes
 from engine.checkpoint import load_checkpoint
-from engine.config.open_world import Schedule
+from engine.config.common import Schedule
 from engine.config.open_world_presets import make_config
 from engine.open_world import task as stages
-from engine.optimisation import Optimisation
 from engine.train import rate_factor
+from engine.trainer import Optimisation
 from tests.conftest import (
     QUICK,
     ROOT,

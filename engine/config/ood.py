@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from datasets.ood import OodDataConfig
 from datasets.transforms import ImageConfig
-from engine.config.open_world import RunConfig, Schedule
+from engine.config.common import RunConfig, Schedule
 from models.ood_config import (
     BaselineConfig,
     IncrementalConfig,

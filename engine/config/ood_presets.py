@@ -7,9 +7,9 @@ from typing import Any
 from datasets.ood import OodDataConfig
 from datasets.staged import host_of
 from datasets.transforms import ImageConfig
+from engine.config.common import Schedule
 from engine.config.ood import OodConfig
-from engine.config.open_world import Schedule
-from engine.config.open_world_presets import (
+from engine.config.presets import (
     LAPTOP_IMAGES,
     default_preset,
     implied_by_backbone,

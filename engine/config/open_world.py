@@ -1,69 +1,14 @@
 """Every setting of an open-world run. The defaults are the paper's, on M-OWOD."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Literal
 
 from datasets.open_world import DataConfig
 from datasets.pseudo_labels import PseudoLabelConfig
 from datasets.transforms import ImageConfig
+from engine.config.common import RunConfig, Schedule
 from models.config import LossConfig, ModelConfig, ProposalConfig, Scoring
-from models.ood_config import OodScore
-from util.config import require, require_at_least_zero, require_fraction, require_positive
-
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
-_PRECISION = (
-    "of the matrix products. auto is bf16 where that is native, but fp32 for weights that were "
-    "not trained in bf16"
-)
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """How one stage is optimised."""
-
-    epochs: Annotated[float, "passes over the stage's images"] = 30
-    batch_size: Annotated[int, "images in a step, over all processes"] = 24
-    lr: Annotated[float, "peak learning rate"] = 2e-4
-    backbone_lr: Annotated[float | None, "the backbone's; without it, the same"] = 2e-5
-    lr_drops: Annotated[tuple[float, ...], "epochs after which the rates fall tenfold"] = (17,)
-    cosine: Annotated[bool, "let the rates fall to 0 along a cosine"] = False
-    warmup: Annotated[int, "steps over which the rates rise"] = 0
-    optimizer: Annotated[
-        Literal["adamw", "sgd", "muon"], "sgd has momentum 0.9; muon needs fewer steps"
-    ] = "adamw"
-    weight_decay: Annotated[float, "on every trained parameter"] = 1e-4
-    clip: Annotated[float, "largest gradient norm; 0 does not clip"] = 0.1
-    steps: Annotated[int | None, "takes the place of --epochs; --lr-drops then counts steps"] = None
-    least_steps: Annotated[int, "add epochs to reach this many, unless --epochs is typed"] = 0
-
-    def __post_init__(self) -> None:
-        require_positive(self, "epochs batch_size lr steps")
-        require_at_least_zero(self, "backbone_lr lr_drops warmup weight_decay clip least_steps")
-
-    def implied(self, typed: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-        """A typed length replaces this schedule's, and moves its rate drops in proportion."""
-        steps = typed.get(f"{prefix}steps", None if f"{prefix}epochs" in typed else self.steps)
-        stretch = (steps or typed.get(f"{prefix}epochs", self.epochs)) / (self.steps or self.epochs)
-        drops = [drop * stretch for drop in self.lr_drops]
-        least = 0 if f"{prefix}epochs" in typed else self.least_steps
-        least = typed.get(f"{prefix}least_steps", least)
-        return {f"{prefix}steps": steps, f"{prefix}lr_drops": drops, f"{prefix}least_steps": least}
-
-
-@dataclass(frozen=True)
-class RunConfig:
-    preset: Annotated[
-        Literal["paper", "laptop", "tiny"] | None,
-        "the recipe that the other flags change. Default: paper; on your own dataset laptop, which "
-        "a CPU can train; on scenes tiny, which downloads nothing",
-    ] = None
-    seed: Annotated[int, "of the weights, the data order and the augmentation"] = 42
-    max_steps: Annotated[int | None, "cut each training stage short"] = None
-
-    def __post_init__(self) -> None:
-        require_at_least_zero(self, "seed")
-        require_positive(self, "max_steps")
+from util.config import require_at_least_zero, require_fraction, require_positive
 
 
 @dataclass(frozen=True)
@@ -128,60 +73,3 @@ class Config:
     )
     replay: Annotated[ReplayConfig, "exemplars"] = ReplayConfig()
     train_replay: Annotated[Schedule, "replay", "replay_"] = Schedule(20, lr_drops=(10,))
-
-
-@dataclass(frozen=True)
-class Machine:
-    """How the work is done. These may change when a run resumes."""
-
-    device: Annotated[str, "cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one"] = "auto"
-    precision: Annotated[Precision, _PRECISION] = "auto"
-    device_batch: Annotated[
-        int | None, "images on a device at once; a step accumulates the rest. Default: by size"
-    ] = None
-    workers: Annotated[int | None, "loader processes. Default: up to 8 on a GPU, else 0"] = None
-    feature_cache: Annotated[
-        float, "gigabytes of a frozen DINOv2's features that a CPU keeps in the cache folder"
-    ] = 10
-    compile: Annotated[
-        bool, "train the transformer's layers through torch.compile; open world only"
-    ] = False
-    log_every: Annotated[int, "steps between points of the curves"] = 20
-    save_every: Annotated[float, "seconds between the checkpoints that a run resumes from"] = 120
-
-    def __post_init__(self) -> None:
-        require_positive(self, "device_batch log_every")
-        require_at_least_zero(self, "workers save_every feature_cache")
-
-
-@dataclass(frozen=True)
-class DetectorOptions:
-    """Of `predict.py` and `oddspot.load`."""
-
-    min_score: Annotated[
-        float | None,
-        "keep detections from this score on; 0 keeps the whole top 100, unfiltered, as the "
-        "benchmark scores it. Default: scores fitted on the training images",
-    ] = None
-    short_side: Annotated[int | None, "resize images to this. Default: as in testing"] = None
-    scoring: Annotated[
-        Literal[Scoring, OodScore] | None,
-        "default: objectness if the model has it, else paper; for an OOD detector its method's "
-        "score, and for a plain one distance, or energy without pretrained weights",
-    ] = None
-    precision: Annotated[Precision, _PRECISION] = "auto"
-    device: Annotated[str, "cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one"] = "auto"
-    benchmark: Annotated[Literal["mowod", "sowod"] | None, "overrides an official file's"] = None
-    task: Annotated[int | None, "overrides an official file's"] = None
-    threshold: Annotated[float | None, "replaces O1O's unknown threshold"] = None
-    names: Annotated[
-        str | None, "an open-vocabulary detector's classes, with commas between", "LIST"
-    ] = None
-    font: Annotated[
-        str | None, "for drawn names in a script that DejaVu Sans lacks, such as Chinese", "FILE"
-    ] = None
-
-    def __post_init__(self) -> None:
-        require_fraction(self, "min_score threshold")
-        require_positive(self, "short_side task")
-        require(self, "precision", "auto, fp32, bf16 or fp16", get_args(Precision).__contains__)

@@ -16,12 +16,12 @@ from datasets.staged import host_of
 from datasets.transforms import MAX_SIDE, for_inference
 from engine.build import require_offered, restore_model, restore_ood_model
 from engine.checkpoint import Checkpoint, open_checkpoint
+from engine.config.common import DetectorOptions, Machine
 from engine.config.ood import OodConfig
-from engine.config.open_world import Config, DetectorOptions, Machine
+from engine.config.open_world import Config
 from engine.features import describe_boxes, general_maps
-from engine.infer import to_detections
+from engine.infer import ood_detections, shown_ood, to_detections
 from engine.ood.encoders import text_vectors
-from engine.ood_detection import ood_detections, shown_ood
 from engine.open_world.thresholds import shown
 from engine.runtime import Hardware
 from models.oca import OCA

@@ -15,13 +15,13 @@ from engine.checkpoint import Checkpoint
 from engine.checks import check_images
 from engine.config.ood import OodConfig
 from engine.evaluations import Record, evaluated, images_key
-from engine.ood_detection import detect_all, shown_ood
+from engine.infer import detect_all, shown_ood
 from engine.runtime import Hardware
 from evaluation.figures import draw_images, plot_losses
 from evaluation.ood import Detected, Kept, evaluate_ood
 from evaluation.ood_figures import draw_panels, plot_histograms, plot_rocs
 from evaluation.results import write_detections
-from evaluation.separation import METRICS, Separation
+from evaluation.roc import METRICS, Separation
 from models.sr_vae import SRVAE
 from models.two_stage import TwoStage
 from util.arrays import spaced

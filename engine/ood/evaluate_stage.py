@@ -10,7 +10,7 @@ from engine.checkpoint import Checkpoint
 from engine.checks import check_images
 from engine.config.ood import OodConfig
 from engine.evaluations import Record, evaluated, images_key
-from engine.ood_detection import detect_all, shown_ood
+from engine.infer import detect_all, shown_ood
 from engine.runtime import Hardware
 from evaluation.figures import draw_images, plot_losses
 from evaluation.results import write_detections

@@ -10,8 +10,8 @@ from torch import Tensor
 from datasets.loader import Order, load_step
 from datasets.transforms import draw_framing
 from engine.config.ood import OodConfig
-from engine.optimisation import make_optimizer
 from engine.runtime import Hardware
+from engine.trainer import make_optimizer
 from models.iod import IOD
 from util.batch import Batch, Step
 from util.distributed import my_shard, total, world_size

@@ -8,13 +8,13 @@ from datasets.custom.ood import open_ood_benchmark
 from datasets.staged import StagedBenchmark, host_of
 from engine.checkpoint import Checkpoint, load_ood_checkpoint
 from engine.checks import check_images
+from engine.config.command import OodCommand
 from engine.config.ood import OodConfig
 from engine.config.ood_presets import BOX_COUNTS, make_ood_config
 from engine.ood.evaluate import TestSets, evaluate_run
 from engine.ood.evaluate_stage import evaluate_stage
 from engine.ood.stages import train_stages
 from engine.ood.train import train_method
-from engine.ood_command import OodCommand
 from engine.run import locked, say_where
 from engine.runtime import Hardware
 from evaluation.ood_tables import additions_table, ood_caption, ood_notes, protocol_table

@@ -10,10 +10,10 @@ from datasets.benchmark import is_own
 from datasets.custom.ood import open_ood_benchmark
 from datasets.staged import StagedBenchmark, host_of
 from engine.checkpoint import FILE_NAME, load_ood_checkpoint
+from engine.config.command import OodCommand, finished_ood_runs
 from engine.config.ood import EVALUATION_FLAGS
 from engine.ood.evaluate import TestSets, evaluate_run
 from engine.ood.evaluate_stage import evaluate_stage
-from engine.ood_command import OodCommand, finished_ood_runs
 from engine.run import locked
 from engine.runtime import Hardware
 from evaluation.ood_figures import plot_rocs, stack_pictures

@@ -8,13 +8,12 @@ from torch import Tensor
 
 from datasets.benchmark import fixed_sample
 from engine.config.ood import OodConfig
-from engine.distances import fit_distance
-from engine.infer import infer
-from engine.ood_detection import detect_all
+from engine.features import fit_distance
+from engine.infer import detect_all, infer
 from engine.runtime import Hardware
 from engine.train import derived_seed
 from evaluation.ood import Detected, Kept
-from evaluation.separation import acceptance_cut
+from evaluation.roc import acceptance_cut
 from models.ood_scores import PlainDetector
 from models.two_stage import Found, TwoStage
 from util.batch import Batch

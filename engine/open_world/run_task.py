@@ -11,7 +11,7 @@ import numpy as np
 from datasets.benchmark import is_own
 from datasets.open_world import Benchmark, OwnBenchmark, open_benchmark
 from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint
-from engine.command import Command
+from engine.config.command import Command
 from engine.config.open_world import Config
 from engine.config.open_world_presets import make_config
 from engine.open_world.evaluate import evaluate_task

@@ -7,7 +7,7 @@ from typing import Any
 from datasets.benchmark import is_own
 from datasets.open_world import open_benchmark
 from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint
-from engine.command import Command
+from engine.config.command import Command
 from engine.config.open_world import Config
 from engine.open_world.evaluate import evaluate_task
 from engine.run import locked

@@ -9,7 +9,7 @@ import torch
 from datasets.benchmark import is_own
 from datasets.open_world import Benchmark
 from engine.build import build_model, require_scoring
-from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint
+from engine.checkpoint import FILE_NAME, Checkpoint, Moments, load_checkpoint
 from engine.checks import check_images, require_batches
 from engine.config.open_world import Config
 from engine.open_world.evaluate import evaluation_samples
@@ -23,7 +23,6 @@ from engine.open_world.pseudo_labels import (
     make_proposals,
 )
 from engine.open_world.thresholds import calibrate
-from engine.optimisation import Moments
 from engine.run import claim, finished, tidy, training_record
 from engine.runtime import Hardware
 from engine.train import fit

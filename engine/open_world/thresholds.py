@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.config.open_world import Config
-from engine.distances import fit_distance
+from engine.features import fit_distance
 from engine.infer import infer, to_detections
 from engine.runtime import Hardware
 from evaluation.display import best_cut, worth_showing

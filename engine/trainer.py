@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from engine.config.open_world import Schedule
+from engine.checkpoint import Moments
+from engine.config.common import Schedule
 from engine.muon import Muon
 from engine.runtime import Hardware
 from util.batch import Batch, Step
 from util.distributed import total, world_size
 
-Moments = dict[str, dict[str, Tensor]]  # the optimiser's state, by parameter name
 WATCHED = "watch/"  # a model's outputs that are named so are plotted, and are not losses
 
 
