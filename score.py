@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from datasets.benchmark import checked_benchmark, default_benchmark, is_own, require_data_folder
+from datasets.benchmark import checked_benchmark, default_benchmark, is_custom, require_data_folder
 from datasets.open_world import BUILT_IN, DataConfig, open_benchmark
 from evaluation.open_world import evaluate, intervals
 from evaluation.results import read_detections
@@ -64,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     ):
         print(f"skipped {later:,} detections of classes after task {args.task}", file=sys.stderr)
 
-    scored = samples, found, classes, args.task, not is_own(typed["benchmark"])
+    scored = samples, found, classes, args.task, not is_custom(typed["benchmark"])
     metrics = evaluate(*scored) | ({"intervals": intervals(*scored)} if args.intervals else {})
     description = benchmark.describe(samples, "test", repeats)
     if args.json:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.timing import Row, Setting, photographs, timed
-from datasets.loader import TrainingSteps
+from datasets.loader import GroupedBatchSampler
 from datasets.staged import COCO_NAMES
 from datasets.transforms import ImageConfig
 from util.structures import Sample
@@ -66,7 +66,7 @@ def padding(setting: Setting) -> Iterator[Row]:
     samples = [
         Sample(str(n), Path(), SIZES[k]) for n, k in enumerate(rng.choice(7, 12_000, p=SHARES))
     ]
-    steps = TrainingSteps(samples, ImageConfig(), 24, 6, 0)
+    steps = GroupedBatchSampler(samples, ImageConfig(), 24, 6, 0)
     sizes = np.array([own.size for step in range(steps.per_epoch) for _, own in steps.images(step)])
 
     def share(sizes: Any) -> float:

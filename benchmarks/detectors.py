@@ -21,17 +21,17 @@ from torchvision.transforms.functional import to_tensor
 import oddspot
 from benchmarks.timing import Row, Setting, in_turns, photographs, timed
 from datasets.coco_classes import coco_classes
-from datasets.loader import Order, collate, load_step
+from datasets.loader import BatchSpec, collate, load_step
 from datasets.ood import ID_CLASSES
-from datasets.transforms import Framing, for_inference
+from datasets.transforms import Augmentation, for_inference
 from engine.build import build_model, build_ood_model
 from engine.checkpoint import Checkpoint
 from engine.config.common import Machine, Precision
 from engine.config.ood import OodConfig
 from engine.config.open_world import Config
-from engine.runtime import Hardware
-from engine.trainer import Optimisation
-from models.backbone import Normalize, damp
+from engine.runtime import Runtime
+from engine.trainer import Trainer
+from models.backbone import Normalize, scale_residual_init
 from models.criterion import relative_targets
 from models.ops.deform_attn import deform_attn
 from models.ops.reference import deform_attn_reference
@@ -46,14 +46,14 @@ class Side:
     """A detector's inputs. On a GPU a step has the paper's 6 images at full size."""
 
     def __init__(self, setting: Setting, precision: Precision) -> None:
-        self.setting, self.hardware = setting, Hardware(Machine(setting.device, precision))
-        count, size = (6, (1333, 800)) if self.hardware.on_gpu else (2, (640, 480))
+        self.setting, self.runtime = setting, Runtime(Machine(setting.device, precision))
+        count, size = (6, (1333, 800)) if self.runtime.on_gpu else (2, (640, 480))
         self.samples = photographs(setting.folder, count)
-        self.order = Order([(sample, Framing(size)) for sample in self.samples], 1)
+        self.order = BatchSpec([(sample, Augmentation(size)) for sample in self.samples], 1)
         self.image = read_image(self.samples[0].path)
 
     def batch(self) -> Batch:
-        return load_step([self.order])[0].to(self.hardware.device)
+        return load_step([self.order])[0].to(self.runtime.device)
 
 
 class Ours(Side):
@@ -62,17 +62,17 @@ class Ours(Side):
         config: Any = OodConfig() if ood else Config()
         classes = ID_CLASSES["voc"] if ood else coco_classes("mowod")
         self.model = build_ood_model(config, classes) if ood else build_model(config, classes, 1)
-        record = {"precision": self.hardware.precision}
+        record = {"precision": self.runtime.precision}
         path = setting.folder / "checkpoint.pt"
         self.stored = Checkpoint(
             path, config, {}, classes, 1, self.model.state_dict(), {}, [], record
         )
-        self.hardware.place(self.model)
-        self.optimisation = Optimisation(self.model, config.train, self.hardware)
+        self.runtime.place(self.model)
+        self.trainer = Trainer(self.model, config.train, self.runtime)
 
     def inference(self) -> Callable[[], object]:
         self.stored.save()
-        machine = self.hardware.machine
+        machine = self.runtime.machine
         detector = oddspot.load(
             self.stored.path, device=machine.device, precision=machine.precision
         )
@@ -80,7 +80,7 @@ class Ours(Side):
 
     def step(self) -> None:
         """Late in a run, when all of SR-VAE's losses are on."""
-        self.optimisation.step(load_step([self.order]), Step(progress=0.9, rate_factor=1e-3))
+        self.trainer.step(load_step([self.order]), Step(progress=0.9, lr_factor=1e-3))
 
 
 class TransformersDetr(Side):
@@ -96,27 +96,27 @@ class TransformersDetr(Side):
             with_box_refine=True,
             auxiliary_loss=True,
         )
-        self.model = library.DeformableDetrForObjectDetection(config).to(self.hardware.device)
+        self.model = library.DeformableDetrForObjectDetection(config).to(self.runtime.device)
         for name, parameter in self.model.named_parameters():
             if "backbone" in name:  # as in ours, the stem and the first stage are frozen
                 parameter.requires_grad_("stages." in name and "stages.0" not in name)
         self.trained = [p for p in self.model.parameters() if p.requires_grad]
         self.optimizer = torch.optim.AdamW(self.trained, 2e-7, weight_decay=1e-4)
-        self.normalize = Normalize().to(self.hardware.device)
+        self.normalize = Normalize().to(self.runtime.device)
         if compiled:  # the network; its loss has a Python matcher
             self.model.model.compile()
 
     @torch.no_grad()
     def infer(self) -> None:
         batch = collate([for_inference(self.image, self.samples[0], Config.images)])
-        with self.hardware.autocast():
-            outputs = self.model.eval()(self.normalize(batch.to(self.hardware.device)).contiguous())
+        with self.runtime.autocast():
+            outputs = self.model.eval()(self.normalize(batch.to(self.runtime.device)).contiguous())
         outputs.logits.sigmoid().flatten(1).topk(100).indices.cpu()
 
     def step(self) -> None:
         boxes, labels, _ = relative_targets(batch := self.batch())
         targets = [{"class_labels": a, "boxes": b} for a, b in zip(labels, boxes, strict=True)]
-        with self.hardware.autocast():
+        with self.runtime.autocast():
             loss = self.model.train()(self.normalize(batch).contiguous(), labels=targets).loss
         loss.backward()
         nn.utils.clip_grad_norm_(self.trained, 0.1)
@@ -131,8 +131,8 @@ class TorchvisionRcnn(Side):
             backbone_name="resnet50", weights=None, norm_layer=FrozenBatchNorm2d
         )
         for name, stage in backbone.body.items():
-            damp(stage if name.startswith("layer") else ())
-        self.model = FasterRCNN(backbone, 21).to(self.hardware.device)
+            scale_residual_init(stage if name.startswith("layer") else ())
+        self.model = FasterRCNN(backbone, 21).to(self.runtime.device)
         self.optimizer = torch.optim.SGD(
             [p for p in self.model.parameters() if p.requires_grad], 2e-5, 0.9
         )
@@ -140,7 +140,7 @@ class TorchvisionRcnn(Side):
     @torch.no_grad()
     def infer(self) -> None:
         self.model.transform.min_size = (800,)
-        self.model.eval()([to_tensor(self.image).to(self.hardware.device)])[0]["boxes"].cpu()
+        self.model.eval()([to_tensor(self.image).to(self.runtime.device)])[0]["boxes"].cpu()
 
     def step(self) -> None:
         batch = self.batch()
@@ -175,14 +175,14 @@ def compiled(setting: Setting) -> Iterator[Row]:
 
 def sr_vae(setting: Setting) -> Iterator[Row]:
     peer, ours = TorchvisionRcnn(setting), Ours(setting, "auto", ood=True)
-    against = f"in {ours.hardware.precision}, against torchvision's Faster R-CNN"
+    against = f"in {ours.runtime.precision}, against torchvision's Faster R-CNN"
     yield timed(f"SR-VAE inference {against}", [peer.infer, ours.inference()], setting.repeats)
     yield timed(f"SR-VAE training step {against}", [peer.step, ours.step], setting.repeats)
 
 
 def op(setting: Setting) -> Iterator[Row]:
     """An encoder layer's call at 800 x 1066, with each point a few cells from its query."""
-    shapes, device = [100, 134, 50, 67, 25, 34, 13, 17], Hardware(Machine(setting.device)).device
+    shapes, device = [100, 134, 50, 67, 25, 34, 13, 17], Runtime(Machine(setting.device)).device
     levels = zip(shapes[::2], shapes[1::2], strict=True)
     centres = torch.cat(
         [torch.cartesian_prod(*(torch.arange(n) / n for n in hw)).flip(1) for hw in levels]
@@ -211,7 +211,7 @@ def _peak_gigabytes(side: Callable[..., Any], setting: Setting, precision: Preci
     own = side(setting, precision)
     for _ in range(2):  # the second has the optimiser's moments
         own.step()
-    if own.hardware.on_gpu:
+    if own.runtime.on_gpu:
         return torch.cuda.max_memory_allocated() / 1e9
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 

@@ -17,8 +17,8 @@ import numpy as np
 
 import main_open_world
 import predict
-from datasets.custom.dataset import OwnDataset
-from util.boxes import corners, iou
+from datasets.custom.dataset import CustomDataset
+from util.boxes import iou, xywh_to_xyxy
 from util.config import Parser
 from util.errors import UserError, one_line_errors
 from util.files import read_json, write_json
@@ -27,7 +27,7 @@ FIRST_GROUPS = 10
 NAMED_PURITY = 0.5
 
 
-def named_groups(found: dict[str, Any], dataset: OwnDataset) -> dict[str, Any]:
+def named_groups(found: dict[str, Any], dataset: CustomDataset) -> dict[str, Any]:
     """What the page would save. A crop shows the object that its box overlaps by IoU 0.5."""
     classes, by_path = dataset.classes, {str(s.path): s for s in dataset.splits["train"]}
     samples = {image["id"]: by_path[image["file_name"]] for image in found["images"]}
@@ -37,7 +37,7 @@ def named_groups(found: dict[str, Any], dataset: OwnDataset) -> dict[str, Any]:
         shown: Counter[int] = Counter()
         for item in members:
             sample = samples[item["image_id"]]
-            overlaps = iou(corners(np.array([item["bbox"]])), sample.boxes)
+            overlaps = iou(xywh_to_xyxy(np.array([item["bbox"]])), sample.boxes)
             shown.update(set(sample.labels[overlaps >= 0.5].tolist()))
         label, count = (shown.most_common(1) or [(classes.unknown, 0)])[0]
         purity = count / len(members)
@@ -61,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--output", type=Path, required=True, metavar="DIR")
     parser.add_argument("--precision", default="auto")
     args, training = parser.parse_known_args(argv)
-    dataset, output, found = OwnDataset(args.benchmark), args.output, args.output / "found"
+    dataset, output, found = CustomDataset(args.benchmark), args.output, args.output / "found"
     shared = [f"--precision={args.precision}", f"--output={output}"]
     run = f"--checkpoint={output / 'task1'}"
 

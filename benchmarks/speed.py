@@ -16,7 +16,7 @@ from benchmarks.commands import flags, padding, scoring, start
 from benchmarks.detectors import compiled, memory, o1o, op, sr_vae
 from benchmarks.timing import Setting
 from engine.config.common import Machine
-from engine.runtime import Hardware
+from engine.runtime import Runtime
 from evaluation.tables import markdown
 from util.config import Parser
 from util.errors import UserError, one_line_errors
@@ -54,7 +54,7 @@ def main() -> None:
                     [work, f"{theirs:.3g} {unit}", f"{ours:.3g} {unit}", f"{theirs / ours:.2f}x"]
                 )
     cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-    where = torch.cuda.get_device_name() if Hardware(Machine(args.device)).on_gpu else cpu
+    where = torch.cuda.get_device_name() if Runtime(Machine(args.device)).on_gpu else cpu
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("torch", "torchvision", "transformers")
     )

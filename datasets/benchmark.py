@@ -26,7 +26,7 @@ class FolderConfig:
         require_positive(self, "max_images")
 
 
-def is_own(benchmark: str | None) -> bool:
+def is_custom(benchmark: str | None) -> bool:
     return Path(benchmark or "").is_absolute()
 
 
@@ -70,7 +70,7 @@ def listing(name: str, samples: list[Sample]) -> dict[str, Any]:
     return {"list": name, "images": len(samples), "list_digest": list_digest(samples)}
 
 
-def fixed_sample(samples: list[Sample], count: int, salt: str = "") -> list[Sample]:
+def deterministic_subset(samples: list[Sample], count: int, salt: str = "") -> list[Sample]:
     """As if at random, but by id alone: not by seed, order or annotations."""
     chosen = set(sorted({s.id for s in samples}, key=lambda i: digest([salt + i]))[:count])
     return [sample for sample in samples if sample.id in chosen]
@@ -83,8 +83,8 @@ class DataFolder:
         self.name, self.classes, self.downloading = name, classes, downloading
         self.root, self.subset, self.most = Path(config.data), config.subset, config.max_images
         self._parts: dict[str, list[Sample]] = {}
-        self.is_drawn = name.startswith("scenes") and not is_own(config.benchmark)
-        if not self.is_drawn and not is_own(config.benchmark) and not downloading:
+        self.is_synthetic = name.startswith("scenes") and not is_custom(config.benchmark)
+        if not self.is_synthetic and not is_custom(config.benchmark) and not downloading:
             require_data_folder(self.root)
 
     @property
@@ -97,7 +97,7 @@ class DataFolder:
                 f"{self.root} holds none of {self.name}'s {what} images; --data must hold "
                 "the datasets' folders as the downloads unpack"
             )
-        return samples if self.most is None else fixed_sample(samples, self.most)
+        return samples if self.most is None else deterministic_subset(samples, self.most)
 
     def _present(self, samples: list[Sample]) -> list[Sample]:
         return [s for s in samples if not self.subset or os.access(s.path, os.F_OK)]

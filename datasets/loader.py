@@ -8,15 +8,15 @@ import numpy as np
 import torch
 
 from datasets.transforms import (
+    Augmentation,
     Example,
-    Framing,
     ImageConfig,
-    draw_framing,
     for_inference,
     for_training,
+    sample_augmentation,
 )
 from util.batch import Batch, Targets
-from util.distributed import my_rank, world_size
+from util.distributed import get_rank, world_size
 from util.images import read_image
 from util.structures import Array, Sample
 
@@ -42,16 +42,16 @@ def collate(examples: Sequence[Example]) -> Batch:
     )
 
 
-class Order(NamedTuple):
+class BatchSpec(NamedTuple):
     """All that loading one batch needs. A loader's workers are sent these, and so never touch, and
     thereby copy, the list of all samples."""
 
-    images: Sequence[tuple[Sample, Framing]]
+    images: Sequence[tuple[Sample, Augmentation]]
     share: float  # of its step's loss
     captioned: bool = False
 
 
-def load_step(orders: Sequence[Order]) -> list[Batch]:
+def load_step(orders: Sequence[BatchSpec]) -> list[Batch]:
     return [
         collate([for_training(*image) for image in images])._replace(share=share, captioned=kind)
         for images, share, kind in orders
@@ -67,15 +67,15 @@ def _epoch_order(seed: int, epoch: int, count: int) -> Array:
     return np.random.default_rng([seed, epoch]).permutation(count)
 
 
-def _by_shape(framing: Framing) -> tuple[float, ...]:
+def _by_shape(augmentation: Augmentation) -> tuple[float, ...]:
     """Portraits and then landscapes, in bands of the short side, along which the long side rises
     and falls in turn: neighbours then differ little in either."""
-    (short, long), band = sorted(framing.size), min(framing.size) // 32
-    side = 1 if framing.size[0] >= framing.size[1] else -1
+    (short, long), band = sorted(augmentation.size), min(augmentation.size) // 32
+    side = 1 if augmentation.size[0] >= augmentation.size[1] else -1
     return side * band, long if band % 2 else -long, short
 
 
-class TrainingSteps:
+class GroupedBatchSampler:
     """Which images each step has, and how they are framed. An epoch drops its last, partial step.
 
     Every image is augmented by itself, as in DETR. Steps are then formed from images that came out
@@ -98,26 +98,26 @@ class TrainingSteps:
         )
         self._pool = lru_cache(maxsize=4)(self._form_pool)  # loading runs ahead of training
 
-    def _form_pool(self, epoch: int, first: int) -> list[list[tuple[Sample, Framing]]]:
+    def _form_pool(self, epoch: int, first: int) -> list[list[tuple[Sample, Augmentation]]]:
         order, size = _epoch_order(self.seed, epoch, len(self.samples)), self.batch_size
         images = []
         for place in range(first * size, min(first + POOL, self.per_epoch) * size):
             index, step = int(order[place]), epoch * self.per_epoch + place // size
             sample, rng = self.samples[index], np.random.default_rng([self.seed, step, index])
             view = self.views and int(rng.integers(self.views))
-            images.append((sample, draw_framing(sample, self.config, rng, view)))
+            images.append((sample, sample_augmentation(sample, self.config, rng, view)))
         rows = sorted(range(len(images)), key=lambda row: _by_shape(images[row][1]))
         steps = sorted(rows[start : start + size] for start in range(0, len(rows), size))
         return [[images[row] for row in step] for step in steps]
 
-    def images(self, step: int) -> list[tuple[Sample, Framing]]:
+    def images(self, step: int) -> list[tuple[Sample, Augmentation]]:
         """Of all processes."""
         epoch, position = divmod(step, self.per_epoch)
         return self._pool(epoch, position - position % POOL)[position % POOL]
 
-    def orders(self, step: int) -> list[Order]:
+    def orders(self, step: int) -> list[BatchSpec]:
         """This process's batches."""
-        rows = np.array_split(np.arange(self.batch_size), world_size())[my_rank()]
+        rows = np.array_split(np.arange(self.batch_size), world_size())[get_rank()]
         mine = self.images(step)[rows[0] : rows[-1] + 1]
         parts = (mine[at : at + self.device_batch] for at in range(0, len(mine), self.device_batch))
-        return [Order(part, len(part) / self.batch_size) for part in parts]
+        return [BatchSpec(part, len(part) / self.batch_size) for part in parts]

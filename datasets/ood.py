@@ -11,7 +11,7 @@ from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 
-from datasets.benchmark import DataFolder, FolderConfig, benchmark_name, fixed_sample
+from datasets.benchmark import DataFolder, FolderConfig, benchmark_name, deterministic_subset
 from datasets.coco_classes import ALIASES
 from datasets.formats.bdd import read_bdd
 from datasets.formats.coco import read_coco
@@ -20,7 +20,7 @@ from datasets.formats.voc import read_ids
 from datasets.scenes.cache import CLASSES, read_scenes
 from util.config import require
 from util.errors import UserError
-from util.process import say
+from util.process import log
 from util.structures import ClassSplit, Sample, relabelled
 
 FEWEST_HELD_OUT, MOST_HELD_OUT = 25, 1000
@@ -106,10 +106,10 @@ class OodBenchmark(DataFolder):
         samples = self._capped(sorted(self._trainable(), key=lambda sample: sample.id), "training")
         count = int(np.ceil(self.config.held_out * len(samples)))
         count = min(count and max(count, min(FEWEST_HELD_OUT, len(samples) // 8)), len(samples) - 1)
-        held_out = fixed_sample(samples, min(count, MOST_HELD_OUT), "held out")
+        held_out = deterministic_subset(samples, min(count, MOST_HELD_OUT), "held out")
         ids = {sample.id for sample in held_out}
         trained = [sample for sample in samples if sample.id not in ids]
-        return trained, held_out or fixed_sample(trained, MOST_HELD_OUT)
+        return trained, held_out or deterministic_subset(trained, MOST_HELD_OUT)
 
     def _trainable(self) -> list[Sample]:
         return [s for s in self._pool if len(s.labels) and self._is_in_distribution(s)]
@@ -234,7 +234,7 @@ class OodBenchmark(DataFolder):
                     f"the OOD set {given} has no images here; check --ood-sets and --data"
                 )
             else:
-                say(f"{self.root} has no {name} images, so that OOD set is left out")
+                log(f"{self.root} has no {name} images, so that OOD set is left out")
         if not sets:
             raise UserError(
                 f"{self.root} holds no OOD set; add coco/ or openimages/, or --ood-sets"

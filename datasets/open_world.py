@@ -9,17 +9,17 @@ from datasets.benchmark import (
     DataFolder,
     FolderConfig,
     benchmark_name,
-    is_own,
+    is_custom,
     list_digest,
     listing,
 )
 from datasets.coco_classes import coco_classes
-from datasets.custom.dataset import OwnDataset
+from datasets.custom.dataset import CustomDataset
 from datasets.download import official_list
 from datasets.formats.coco import read_coco
 from datasets.scenes.cache import CLASSES, read_scenes
 from util.errors import UserError
-from util.process import say
+from util.process import log
 from util.structures import ClassSplit, Sample
 
 BUILT_IN = ("mowod", "sowod", "scenes")
@@ -126,7 +126,7 @@ class Benchmark(DataFolder):
 
     def describe(self, samples: list[Sample], split: str, repeats: bool) -> dict[str, Any]:
         """How a result names the images that it was measured on."""
-        if self.name in TRAIN_LISTS and split == "test" and not is_own(self.config.benchmark):
+        if self.name in TRAIN_LISTS and split == "test" and not is_custom(self.config.benchmark):
             split = Path(TEST_LISTS[self.name, repeats].name).stem
         return {"benchmark": self.name, "subset": self.is_partial} | listing(split, samples)
 
@@ -178,7 +178,7 @@ class Benchmark(DataFolder):
             return samples
         ids = []
         if len(samples) > published.lines // 2:
-            say(f"the derived list differs from {published.name}; using the official one")
+            log(f"the derived list differs from {published.name}; using the official one")
             ids = official_list(published.name, published.digest)
         by_id = {sample.id: sample for sample in pool}
         if not ids or set(ids) - by_id.keys():
@@ -189,13 +189,16 @@ class Benchmark(DataFolder):
         return [by_id[image_id] for image_id in ids]
 
 
-class OwnBenchmark(Benchmark):
+class CustomBenchmark(Benchmark):
     """A user's dataset. Task 1 trains on every image, so that empty ones teach the background."""
 
     def __init__(self, config: DataConfig) -> None:
         if config.grouping != "D":
             raise UserError("--grouping is for mowod and sowod; list superclasses in a YAML file")
-        self.config, self.dataset = config, OwnDataset(Path(str(config.benchmark)), config.subset)
+        self.config, self.dataset = (
+            config,
+            CustomDataset(Path(str(config.benchmark)), config.subset),
+        )
         name = benchmark_name(config.benchmark)
         DataFolder.__init__(self, config, name, self.dataset.classes, False)
         self.tasks = self.dataset.tasks
@@ -211,4 +214,6 @@ class OwnBenchmark(Benchmark):
 
 
 def open_benchmark(config: DataConfig, downloading: bool = False) -> Benchmark:
-    return OwnBenchmark(config) if is_own(config.benchmark) else Benchmark(config, downloading)
+    return (
+        CustomBenchmark(config) if is_custom(config.benchmark) else Benchmark(config, downloading)
+    )

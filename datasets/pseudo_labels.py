@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
-from util.boxes import corner_and_size, corners, read_boxes, read_scores, suppress
+from util.boxes import nms_mask, read_boxes, read_scores, xywh_to_xyxy, xyxy_to_xywh
 from util.config import require_at_least_zero, require_fraction
 from util.errors import UserError, describe
 from util.files import atomic_write, read_json
@@ -70,7 +70,7 @@ def with_pseudo_labels(
     protected = 0 if config.suppress_true_boxes else true_count
     limit = max(protected, min(true_count + config.pseudo_count, MAX_TARGETS))
     return joined.select(
-        np.flatnonzero(suppress(joined.boxes, config.pseudo_iou, protected))[:limit]
+        np.flatnonzero(nms_mask(joined.boxes, config.pseudo_iou, protected))[:limit]
     )
 
 
@@ -89,7 +89,7 @@ def read_proposals(path: Path, samples: list[Sample], known: Sequence[str]) -> d
             )
         for row, item in enumerate(annotations):
             rows_of.setdefault(index.find(item["image_id"]), []).append(row)
-        boxes = corners(read_boxes([item["bbox"] for item in annotations]))
+        boxes = xywh_to_xyxy(read_boxes([item["bbox"] for item in annotations]))
         scores = read_scores([item["score"] for item in annotations])
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(
@@ -112,7 +112,7 @@ def write_proposals(
         written = 0
         for image_id, (boxes, scores) in proposals.items():
             kept = scores >= min_score
-            rows = corner_and_size(boxes[kept].astype(np.float64)).round(2).tolist()
+            rows = xyxy_to_xywh(boxes[kept].astype(np.float64)).round(2).tolist()
             for box, score in zip(rows, scores[kept].tolist(), strict=True):
                 entry = {"id": written, "image_id": image_id, "category_id": 1}
                 entry |= {"bbox": box, "score": round(score, 6)}

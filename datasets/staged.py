@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Literal
 
-from datasets.benchmark import DataFolder, FolderConfig, fixed_sample
+from datasets.benchmark import DataFolder, FolderConfig, deterministic_subset
 from datasets.coco_classes import ALIASES, coco_classes, split_names
 from datasets.formats.coco import read_coco
 from datasets.scenes.cache import CLASSES, read_scenes
@@ -67,7 +67,7 @@ class StagedBenchmark(DataFolder):
         super().__init__(config, name, staged_classes(name), downloading)
 
     def _images(self, split: Literal["train", "test"]) -> list[Sample]:
-        if self.is_drawn:
+        if self.is_synthetic:
             return read_scenes(split, self.most, self.classes.names, self.classes)
         if self.name in INCREMENTAL:
             return self._voc(2007, "trainval" if split == "train" else "test")
@@ -101,7 +101,7 @@ class StagedBenchmark(DataFolder):
         pool, chosen = self.pool, dict[str, Sample]()
         for label in range(self.classes.unknown):
             showing = [s for s in pool if label in s.labels and s.id not in chosen]
-            chosen |= {s.id: s for s in fixed_sample(showing, count, "rehearsal")}
+            chosen |= {s.id: s for s in deterministic_subset(showing, count, "rehearsal")}
         return list(chosen.values())
 
     def test(self) -> list[Sample]:

@@ -72,7 +72,7 @@ def _input_size(size: tuple[int, int], short_side: int, config: ImageConfig) -> 
     return width, height
 
 
-class Framing(NamedTuple):
+class Augmentation(NamedTuple):
     """How a picture becomes an input. It needs no pixels, so steps can be formed by size."""
 
     size: tuple[int, int]
@@ -81,33 +81,43 @@ class Framing(NamedTuple):
     channels: tuple[int, ...] | None = None
 
 
-def framed(image: Image.Image, sample: Sample, framing: Framing) -> Example:
-    boxes, window = sample.boxes, np.array(framing.window or (0, 0, *image.size))
-    if framing.mirrored:
+def apply_augmentation(image: Image.Image, sample: Sample, augmentation: Augmentation) -> Example:
+    boxes, window = sample.boxes, np.array(augmentation.window or (0, 0, *image.size))
+    if augmentation.mirrored:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         boxes = boxes[:, [2, 1, 0, 3]] * (-1, 1, -1, 1) + (image.width, 0, image.width, 0)
-    pixels = np.asarray(image.resize(framing.size, Image.Resampling.BILINEAR, framing.window))
-    boxes = (boxes - np.tile(window[:2], 2)) * np.tile(framing.size / (window[2:] - window[:2]), 2)
-    if framing.window:
-        boxes = boxes.clip(0, framing.size * 2)
+    pixels = np.asarray(
+        image.resize(augmentation.size, Image.Resampling.BILINEAR, augmentation.window)
+    )
+    boxes = (boxes - np.tile(window[:2], 2)) * np.tile(
+        augmentation.size / (window[2:] - window[:2]), 2
+    )
+    if augmentation.window:
+        boxes = boxes.clip(0, augmentation.size * 2)
     return Example(
-        pixels[..., framing.channels] if framing.channels else pixels, boxes, sample.labels
+        pixels[..., augmentation.channels] if augmentation.channels else pixels,
+        boxes,
+        sample.labels,
     )
 
 
 def for_inference(image: Image.Image, sample: Sample, config: ImageConfig) -> Example:
-    return framed(image, sample, Framing(_input_size(image.size, config.short_side, config)))
+    return apply_augmentation(
+        image, sample, Augmentation(_input_size(image.size, config.short_side, config))
+    )
 
 
-def for_training(sample: Sample, framing: Framing) -> Example:
-    pixels, boxes, labels = framed(read_image(sample.path, sample.size), sample, framing)
+def for_training(sample: Sample, augmentation: Augmentation) -> Example:
+    pixels, boxes, labels = apply_augmentation(
+        read_image(sample.path, sample.size), sample, augmentation
+    )
     kept = (boxes[:, 2:] - boxes[:, :2] > 1e-3).all(1)
     return Example(pixels, boxes[kept], labels[kept])
 
 
-def draw_framing(
+def sample_augmentation(
     sample: Sample, config: ImageConfig, rng: np.random.Generator, view: int | None = None
-) -> Framing:
+) -> Augmentation:
     """A numbered view is the same in every run. Views take the training sides in turn, and every
     second is mirrored. The first ones show the whole image."""
     if view is not None:
@@ -129,7 +139,7 @@ def draw_framing(
         corner, extent = corner + rng.uniform(0, extent - inner), inner
     window = (*corner.tolist(), *np.minimum(corner + extent, sample.size).tolist())
     side = int(rng.choice(config.train_sides)) if config.train_sides else config.short_side
-    return Framing(
+    return Augmentation(
         _input_size(shape, side, config),
         window if cropped or config.zoom else None,
         mirrored,

@@ -140,7 +140,7 @@ def _numbers(value: Any) -> Array:
     return np.array(value.tolist() if hasattr(value, "tolist") else value, np.float32)
 
 
-class Guidance(NamedTuple):
+class RegionTargets(NamedTuple):
     """What an image teaches beside its true boxes."""
 
     regions: Array  # (N, 4)
@@ -149,7 +149,7 @@ class Guidance(NamedTuple):
     tags: Array  # (M,)
 
 
-def read_authors_guidance(folder: Path, sample: Sample, classes: ClassSplit) -> Guidance:
+def read_authors_guidance(folder: Path, sample: Sample, classes: ClassSplit) -> RegionTargets:
     """From the unpacked coco_props.tar.gz. An image may lack either file."""
     regions, embeddings, boxes, tags = [], [], [], []
     try:
@@ -167,7 +167,7 @@ def read_authors_guidance(folder: Path, sample: Sample, classes: ClassSplit) -> 
         raise UserError(
             f"{path} is not one of OCA's region files ({describe(error)}); unpack it again"
         ) from error
-    return Guidance(
+    return RegionTargets(
         np.reshape(regions, (-1, 4)),
         np.reshape(embeddings, (-1, 512)),
         np.reshape(boxes, (-1, 4)),

@@ -80,7 +80,7 @@ def restore_model(
 ) -> DeformableDETR:
     """With the config's scoring and threshold."""
     model = build_model(config, checkpoint.classes, checkpoint.task)
-    checkpoint.fill(model)
+    checkpoint.load_into(model)
     require_scoring(model, config)
     if config.evaluation.threshold is not None:
         model.get_buffer("threshold").fill_(config.evaluation.threshold)
@@ -93,8 +93,8 @@ def restore_ood_model(checkpoint: Checkpoint[OodConfig], device: torch.device) -
         model = build_ood_model(checkpoint.config, checkpoint.classes)
     else:
         model = build_host(checkpoint.config, checkpoint.classes, checkpoint.weights.get("vectors"))
-        model.enter(checkpoint.task)
-    checkpoint.fill(model)
+        model.set_stage(checkpoint.task)
+    checkpoint.load_into(model)
     return model.to(device).eval()
 
 
@@ -109,4 +109,4 @@ def take_weights(model: TwoStage, start: Checkpoint[OodConfig] | None, config: O
     shared = {name for name, _ in model.named_parameters() if not name.startswith("safe.")}
     shared |= {name for name in model.state_dict() if name.startswith("backbone.")}
     taken = {name: value for name, value in start.weights.items() if name in shared}
-    replace(start, weights=model.state_dict() | taken).fill(model)
+    replace(start, weights=model.state_dict() | taken).load_into(model)

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
 
-from datasets.benchmark import is_own
+from datasets.benchmark import is_custom
 from engine.config.ood import OodConfig
 from engine.config.open_world import Config
 from engine.official import convert_official
@@ -20,6 +20,7 @@ from util.structures import ClassSplit, Sample, from_records, to_records
 FILE_NAME = "checkpoint.pt"
 PROGRAMS = {"open_world": Config, "ood": OodConfig}
 
+OptimizerState = dict[str, dict[str, Tensor]]  # the optimiser's state, by parameter name
 C = TypeVar("C", Config, OodConfig)
 
 
@@ -31,7 +32,7 @@ class Checkpoint(Generic[C]):
     classes: ClassSplit
     task: int
     weights: dict[str, Tensor]
-    moments: Moments = field(default_factory=dict)
+    moments: OptimizerState = field(default_factory=dict)
     exemplars: list[Sample] | None = None  # None if they were never selected
     provenance: dict[str, Any] = field(default_factory=dict)
 
@@ -59,7 +60,7 @@ class Checkpoint(Generic[C]):
 
     def require(self, benchmark: str | None, task: int | None) -> None:
         """Raise if the user asked for another. A user's dataset may move, so its path is free."""
-        benchmark = None if is_own(benchmark) else benchmark
+        benchmark = None if is_custom(benchmark) else benchmark
         own = self.config.data.benchmark, self.task
         if (wanted := (benchmark or own[0], task or own[1])) != own:
             raise UserError(
@@ -67,7 +68,7 @@ class Checkpoint(Generic[C]):
                 "needed; pass that checkpoint, or correct --benchmark and --task"
             )
 
-    def fill(self, model: nn.Module) -> None:
+    def load_into(self, model: nn.Module) -> None:
         """Strictly: every key must be there, at its shape, and no other."""
         expected = {key: value.shape for key, value in model.state_dict().items()}
         given = {key: getattr(value, "shape", None) for key, value in self.weights.items()}
@@ -129,6 +130,3 @@ def _of_program(checkpoint: Checkpoint[Any], wanted: str) -> Checkpoint[Any]:
             f"{checkpoint.path} is of the other program; pass it to main_{checkpoint.program}.py"
         )
     return checkpoint
-
-
-Moments = dict[str, dict[str, Tensor]]  # the optimiser's state, by parameter name

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from util.distributed import gather, my_shard, world_size
+from util.distributed import all_gather, get_shard, world_size
 from util.errors import UserError
 from util.files import cache_folder, digest, file_stamp, write_text
 from util.images import check_image
@@ -48,16 +48,16 @@ def check_images(samples: list[Sample]) -> None:
             "pass --subset to go on without them"
         ) from None
     passed = cache_folder() / "checked-v1" / key
-    if all(gather(passed.exists())):
+    if all(all_gather(passed.exists())):
         return
-    mine = my_shard(samples)
+    mine = get_shard(samples)
     with ThreadPoolExecutor(cores_per_process()) as pool:
         parts = [mine[start : start + AT_ONCE] for start in range(0, len(mine), AT_ONCE)]
         pixels = sum(sample.size[0] * sample.size[1] for sample in mine)
         check = partial(_faults, pixels <= MOST_DECODED * cores_per_process())
         faults = progress(pool.map(check, parts), "checking images", total=len(parts), delay=2)
         own = [fault for part in faults for fault in part]
-    if everyone := [fault for share in gather(own) for fault in share]:
+    if everyone := [fault for share in all_gather(own) for fault in share]:
         more = f" ({len(everyone) - 1:,} more have faults)" if len(everyone) > 1 else ""
         raise UserError(everyone[0] + more)
     write_text(passed, "")

@@ -7,10 +7,10 @@ from typing import Any
 from datasets.transforms import ImageConfig
 from engine.checkpoint import Checkpoint
 from engine.run import FORMAT, other_evaluation, read_record, versions
-from engine.runtime import Hardware
-from util.distributed import agreed
+from engine.runtime import Runtime
+from util.distributed import broadcast
 from util.files import digest, write_json
-from util.process import is_first
+from util.process import is_main_process
 from util.structures import Sample, annotation_digest
 
 Record = dict[str, Any]  # what metrics.json holds
@@ -28,32 +28,30 @@ def _results_folder(folder: Path, checkpoint: Path, key: str) -> Path:
     else:
         own = checkpoint.resolve().parent == folder.resolve()
         fits = own or not (folder / "config.json").exists()
-    return agreed(folder if fits else other_evaluation(folder, key))
+    return broadcast(folder if fits else other_evaluation(folder, key))
 
 
 def evaluated(
-    measure: Callable[[Hardware, Path], Record],
+    measure: Callable[[Runtime, Path], Record],
     inputs: object,
     checkpoint: Checkpoint[Any],
     images: ImageConfig,
-    hardware: Hardware,
+    runtime: Runtime,
     folder: Path,
 ) -> tuple[Record, Path]:
     """The metrics, and the folder that holds them. `measure` writes the other files there, and
     gives the first process its metrics. `inputs` is whatever else they depend on."""
-    hardware = hardware.for_weights(checkpoint.provenance)
+    runtime = runtime.for_weights(checkpoint.provenance)
     key = digest(
-        [checkpoint.digest, images.short_side, images.long_side, inputs, hardware.precision]
+        [checkpoint.digest, images.short_side, images.long_side, inputs, runtime.precision]
     )
     folder = _results_folder(folder, checkpoint.path, key)
-    if agreed((folder / "metrics.json").exists()):
+    if broadcast((folder / "metrics.json").exists()):
         return read_record(folder / "metrics.json"), folder
-    record = {"format": FORMAT, "method": checkpoint.config.model.method} | measure(
-        hardware, folder
-    )
-    if is_first():
-        settings = {"key": key, "short_side": images.short_side, "precision": hardware.precision}
+    record = {"format": FORMAT, "method": checkpoint.config.model.method} | measure(runtime, folder)
+    if is_main_process():
+        settings = {"key": key, "short_side": images.short_side, "precision": runtime.precision}
         record["evaluation"] = record.get("evaluation", {}) | settings | {"versions": versions()}
         record["training"] = checkpoint.provenance
         write_json(folder / "metrics.json", record, indent=1)  # last: it vouches for the rest
-    return agreed(record), folder
+    return broadcast(record), folder

@@ -7,12 +7,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from datasets.benchmark import fixed_sample
+from datasets.benchmark import deterministic_subset
 from datasets.transforms import ImageConfig
 from engine.infer import infer
-from engine.runtime import Hardware
+from engine.runtime import Runtime
 from models.backbone import Backbone, Normalize, TinyNet
-from models.novelty import ClassDistance, looks
+from models.novelty import ClassDistance, box_embedding
 from util.batch import Batch
 from util.structures import Array, Sample
 
@@ -20,10 +20,10 @@ SIDE, TINY_SIDE = 112, 32  # of a crop: about the size at which each backbone ha
 AT_ONCE = 32
 
 
-def general_maps(backbone: Backbone, batch: Batch) -> torch.Tensor:
+def pretrained_feature_maps(backbone: Backbone, batch: Batch) -> torch.Tensor:
     """(B, h, w, C), of an unpadded batch."""
     pixels = Normalize().to(batch.images.device)(batch)
-    return backbone.general_features(pixels).float().permute(0, 2, 3, 1)
+    return backbone.pretrained_features(pixels).float().permute(0, 2, 3, 1)
 
 
 def crops_of(image: Image.Image, boxes: Array, side: int) -> list[Image.Image]:
@@ -32,20 +32,18 @@ def crops_of(image: Image.Image, boxes: Array, side: int) -> list[Image.Image]:
     return [image.resize((side, side), Image.Resampling.BICUBIC, tuple(own)) for own in windows]
 
 
-def describe_boxes(
-    backbone: Backbone, image: Image.Image, boxes: Array, hardware: Hardware
-) -> Array:
+def embed_crops(backbone: Backbone, image: Image.Image, boxes: Array, runtime: Runtime) -> Array:
     """(N, D) at unit length, from each box's own crop."""
     side = TINY_SIDE if isinstance(backbone, TinyNet) else SIDE
     normalize, parts = (
-        Normalize().to(hardware.device),
-        [np.zeros((0, backbone.general_layout[0]), np.float32)],
+        Normalize().to(runtime.device),
+        [np.zeros((0, backbone.pretrained_shape[0]), np.float32)],
     )
     for start in range(0, len(boxes), AT_ONCE):
         crops = torch.from_numpy(np.array(crops_of(image, boxes[start : start + AT_ONCE], side)))
-        with torch.no_grad(), hardware.autocast():
+        with torch.no_grad(), runtime.autocast():
             parts.append(
-                backbone.describe(normalize.pixels(crops.to(hardware.device))).cpu().numpy()
+                backbone.describe(normalize.pixels(crops.to(runtime.device))).cpu().numpy()
             )
     return np.concatenate(parts)
 
@@ -58,13 +56,15 @@ def fit_distance(
     backbone: Backbone,
     samples: list[Sample],
     images: ImageConfig,
-    hardware: Hardware,
+    runtime: Runtime,
 ) -> None:
     def describe(batch: Batch, group: Sequence[Sample]) -> list[Tensor]:
-        boxes = batch.targets.boxes / backbone.general_layout[1]
-        each = zip(general_maps(backbone, batch), boxes, group, strict=True)
-        return [looks(own, box[: len(s.labels)]).half().cpu() for own, box, s in each]
+        boxes = batch.targets.boxes / backbone.pretrained_shape[1]
+        each = zip(pretrained_feature_maps(backbone, batch), boxes, group, strict=True)
+        return [box_embedding(own, box[: len(s.labels)]).half().cpu() for own, box, s in each]
 
-    samples = [s.only(range(len(distance.means))) for s in fixed_sample(samples, MOST_IMAGES)]
-    features = torch.cat(infer(describe, samples, images, hardware, "distances"))
+    samples = [
+        s.only(range(len(distance.means))) for s in deterministic_subset(samples, MOST_IMAGES)
+    ]
+    features = torch.cat(infer(describe, samples, images, runtime, "distances"))
     distance.fit(features, torch.from_numpy(np.concatenate([s.labels for s in samples])))

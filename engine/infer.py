@@ -13,13 +13,13 @@ from torch import Tensor
 
 from datasets.loader import load_for_inference
 from datasets.transforms import ImageConfig
-from engine.runtime import Hardware
-from evaluation.display import worth_showing
+from engine.runtime import Runtime
+from evaluation.display import filter_detections
 from evaluation.ood import Detected
 from models.ood_config import OodScore
 from models.two_stage import TwoStage
 from util.batch import Batch
-from util.distributed import join_shards, my_shard
+from util.distributed import get_shard, join_shards
 from util.errors import UserError
 from util.process import progress
 from util.structures import ClassSplit, Detections, OodDetections, Sample
@@ -46,18 +46,18 @@ def infer(
     function: Callable[[Batch, Sequence[Sample]], Sequence[T]],
     samples: Sequence[Sample],
     images: ImageConfig,
-    hardware: Hardware,
+    runtime: Runtime,
     title: str,
     batching: Batching = "same_size",
 ) -> list[T]:
     """Every process gets each sample's result. `function` gives one for each image of a batch."""
-    groups = _groups(samples, batching, hardware.images_at_once(images.short_side))
-    mine = [[samples[index] for index in group] for group in my_shard(groups)]
-    loader = hardware.load(partial(load_for_inference, images), mine)
+    groups = _groups(samples, batching, runtime.images_at_once(images.short_side))
+    mine = [[samples[index] for index in group] for group in get_shard(groups)]
+    loader = runtime.load(partial(load_for_inference, images), mine)
     results = []
-    with torch.no_grad(), hardware.autocast(), hardware.uncompiled():
+    with torch.no_grad(), runtime.autocast(), runtime.uncompiled():
         for group, batch in zip(mine, progress(loader, title, total=len(mine)), strict=True):
-            results.append(function(batch.to(hardware.device), group))
+            results.append(function(batch.to(runtime.device), group))
     placed = {
         index: result
         for group, own in zip(groups, join_shards(results), strict=True)
@@ -108,7 +108,7 @@ def detect_all(
     samples: list[Sample],
     classes: ClassSplit,
     images: ImageConfig,
-    hardware: Hardware,
+    runtime: Runtime,
     title: str,
 ) -> Detected:
     """An image at a time, without padding, with every usable score."""
@@ -117,10 +117,10 @@ def detect_all(
     def detect(batch: Batch, group: Sequence[Sample]) -> list[OodDetections]:
         return ood_detections(model, batch, group, classes, names)
 
-    return Detected(samples, infer(detect, samples, images, hardware, title, "alone"))
+    return Detected(samples, infer(detect, samples, images, runtime, title, "alone"))
 
 
-def shown_ood(
+def postprocess_ood(
     found: OodDetections, model: TwoStage, name: OodScore | None, min_score: float | None = None
 ) -> Detections:
     """Objects under γ become unknown. `min_score` replaces θ, and 0 keeps every detection."""
@@ -130,4 +130,4 @@ def shown_ood(
     if min_score == 0:
         return found
     least = float(model.confidence_cut) if min_score is None else min_score
-    return worth_showing(found, least, least, len(found))
+    return filter_detections(found, least, least, len(found))

@@ -16,12 +16,12 @@ from datasets.benchmark import list_digest
 from engine.checkpoint import C, Checkpoint, open_checkpoint
 from engine.config.ood import OodConfig
 from engine.config.open_world import Config
-from engine.runtime import Hardware
+from engine.runtime import Runtime
 from oddspot import __version__
-from util.distributed import agreed, barrier, gather, world_size
+from util.distributed import all_gather, barrier, broadcast, world_size
 from util.errors import UserError
 from util.files import read_json, write_json
-from util.process import is_first, say
+from util.process import is_main_process, log
 from util.structures import Sample
 
 FORMAT = 1  # of config.json and metrics.json, and so of the folder
@@ -41,7 +41,7 @@ def locked(folder: Path) -> Iterator[None]:
     """The system frees the lock when its holder dies, so a killed run never blocks the next."""
     with ExitStack() as stack:
         free = True
-        if is_first():
+        if is_main_process():
             folder.mkdir(parents=True, exist_ok=True)
             try:
                 stack.enter_context(FileLock(folder / ".lock", timeout=0))
@@ -50,7 +50,7 @@ def locked(folder: Path) -> Iterator[None]:
                     partial.unlink()
             except Timeout:
                 free = False
-        if not agreed(free):
+        if not broadcast(free):
             raise UserError(
                 f"another run is using {folder}; wait for it, or choose another --output"
             )
@@ -67,37 +67,37 @@ def versions() -> dict[str, str]:
 
 
 def training_record(
-    config: Config | OodConfig, batch_size: int, samples: list[Sample], hardware: Hardware
+    config: Config | OodConfig, batch_size: int, samples: list[Sample], runtime: Runtime
 ) -> dict[str, Any]:
     return asdict(config.run) | {
         "backbone_weights": config.model.backbone_weights,
         "total_batch": min(batch_size, len(samples)),
         "processes": world_size(),
-        "precision": hardware.precision,
+        "precision": runtime.precision,
         "images": len(samples),
         "list_digest": list_digest(samples),
         "versions": versions(),
     }
 
 
-def tidy(folder: Path) -> Path:
+def remove_resume_files(folder: Path) -> Path:
     """Once the checkpoint is written, nothing is left to resume."""
     barrier()
-    if is_first():
+    if is_main_process():
         shutil.rmtree(folder / "stages", ignore_errors=True)
     return folder
 
 
 def finished(checkpoint: Checkpoint[C]) -> Checkpoint[C]:
     """Saves it, and gives every process what was saved."""
-    if is_first():
+    if is_main_process():
         checkpoint.save()
-    return open_checkpoint(tidy(checkpoint.path.parent))
+    return open_checkpoint(remove_resume_files(checkpoint.path.parent))
 
 
 def say_where(folder: Path) -> None:
-    say(f"Results: {folder}    Pictures: {folder / 'figures'}")
-    say(f"Curves: tensorboard --logdir {shlex.quote(str(folder / 'tensorboard'))}")
+    log(f"Results: {folder}    Pictures: {folder / 'figures'}")
+    log(f"Curves: tensorboard --logdir {shlex.quote(str(folder / 'tensorboard'))}")
 
 
 def _start_afresh(folder: Path, identity: dict[str, Any]) -> None:
@@ -118,11 +118,11 @@ def claim(folder: Path, identity: dict[str, Any]) -> bool:
     training is done."""
     path = folder / "config.json"
     results = "checkpoint.pt", "stages", "stage1", "stage2", "pseudo_labels.json"
-    if is_first() and not any((folder / name).exists() for name in results):
+    if is_main_process() and not any((folder / name).exists() for name in results):
         _start_afresh(folder, identity)
-    if not agreed(path.exists()):
+    if not broadcast(path.exists()):
         raise UserError(f"{folder} holds a run but no config.json; choose another --output")
-    if not all(gather(path.exists())):
+    if not all(all_gather(path.exists())):
         raise UserError(f"some nodes cannot see {folder}; put --output on a shared file system")
     stored = read_record(path)
     for name, value in identity.items():
@@ -131,6 +131,6 @@ def claim(folder: Path, identity: dict[str, Any]) -> bool:
                 f"{folder} holds a run with {name.replace('_', '-')} {stored.get(name)}, not "
                 f"{value}; repeat its flags, or choose another --output"
             )
-    if done := agreed((folder / "checkpoint.pt").exists()):
-        say(f"{folder} is already trained")
+    if done := broadcast((folder / "checkpoint.pt").exists()):
+        log(f"{folder} is already trained")
     return done

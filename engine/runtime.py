@@ -62,17 +62,17 @@ def _or_raise(loaded: T | UserError) -> T:
     return loaded
 
 
-class Hardware:
+class Runtime:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.device = machine, _choose_device(machine.device)
         self.on_gpu, self.precision = self.device.type == "cuda", machine.precision
         if machine.precision == "auto":
             self.precision = "bf16" if _has_native_bf16(self.device) else "fp32"
 
-    def for_weights(self, provenance: Mapping[str, Any]) -> "Hardware":
+    def for_weights(self, provenance: Mapping[str, Any]) -> "Runtime":
         """`auto` takes bf16 only for weights that were trained, and so checked, in it."""
         if self.machine.precision == "auto" and provenance.get("precision") != "bf16":
-            return Hardware(replace(self.machine, precision="fp32"))
+            return Runtime(replace(self.machine, precision="fp32"))
         return self
 
     def place(self, model: nn.Module) -> None:

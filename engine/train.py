@@ -13,19 +13,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from datasets.loader import Order, TrainingSteps, load_step
+from datasets.loader import BatchSpec, GroupedBatchSampler, load_step
 from datasets.transforms import ImageConfig
-from engine.checkpoint import Moments
+from engine.checkpoint import OptimizerState
 from engine.config.common import RunConfig, Schedule
-from engine.runtime import Hardware
+from engine.runtime import Runtime
 from engine.storage import load, save
-from engine.trainer import WATCHED, BeforeStep, Optimisation
+from engine.trainer import WATCHED, BeforeStep, Trainer
 from util.batch import Step
-from util.distributed import agreed, barrier, gather, my_rank, world_size
+from util.distributed import all_gather, barrier, broadcast, get_rank, world_size
 from util.errors import UserError
-from util.process import is_first, progress
+from util.process import is_main_process, progress
 from util.structures import Sample
-from util.tensorboard import Curves
+from util.tensorboard import TensorBoardLogger
 
 
 class Source(NamedTuple):
@@ -38,7 +38,7 @@ def derived_seed(*parts: object) -> int:
     return zlib.crc32(repr(parts).encode())
 
 
-def rate_factor(schedule: Schedule, step: int, per_epoch: int, steps: int) -> float:
+def lr_factor(schedule: Schedule, step: int, per_epoch: int, steps: int) -> float:
     unit = 1 if schedule.steps else per_epoch
     factor = 0.1 ** sum(step >= drop * unit for drop in schedule.lr_drops)
     if step < schedule.warmup:
@@ -46,8 +46,8 @@ def rate_factor(schedule: Schedule, step: int, per_epoch: int, steps: int) -> fl
     return factor * ((1 + math.cos(math.pi * step / steps)) / 2 if schedule.cosine else 1)
 
 
-def _steps(source: Source, seed: int, hardware: Hardware, stage: str) -> TrainingSteps:
-    steps = TrainingSteps(*source, hardware.images_at_once(source.images.short_side), seed)
+def _steps(source: Source, seed: int, runtime: Runtime, stage: str) -> GroupedBatchSampler:
+    steps = GroupedBatchSampler(*source, runtime.images_at_once(source.images.short_side), seed)
     if steps.batch_size < world_size():
         raise UserError(
             f"stage {stage} has {steps.batch_size} images in a step, for {world_size()} processes; "
@@ -62,7 +62,7 @@ def _advice(stage: str) -> str:
 
 
 def _mean_losses(
-    recent: list[dict[str, Tensor]], done: int, steps: TrainingSteps, stage: str
+    recent: list[dict[str, Tensor]], done: int, steps: GroupedBatchSampler, stage: str
 ) -> dict[str, float]:
     """Over the steps since the last call and over the processes. Stops a run that diverged."""
     names = list(recent[0])
@@ -71,7 +71,7 @@ def _mean_losses(
     for row, column in (~values.isfinite()).nonzero()[:1].tolist():
         step = done - len(recent) + row
         faults.append((step, names[column], [sample.id for sample, _ in steps.images(step)]))
-    shares = gather((faults, values.mean(0).tolist()))
+    shares = all_gather((faults, values.mean(0).tolist()))
     if faults := [fault for own, _ in shares for fault in own]:
         step, name, images = min(faults)
         raise UserError(
@@ -87,20 +87,20 @@ def fit(
     images: ImageConfig,
     schedule: Schedule,
     run: RunConfig,
-    hardware: Hardware,
+    runtime: Runtime,
     folder: Path,
     stage: str,
-    moments: Moments | None = None,
+    moments: OptimizerState | None = None,
     before_step: BeforeStep | None = None,
     captioned: Source | None = None,
-) -> Moments:
+) -> OptimizerState:
     """Train one stage, or what is left of it. `folder` gets `stages/` and `tensorboard/`.
     `captioned` images take half of each step's loss."""
     seed, path = derived_seed(run.seed, stage), folder / "stages" / f"{stage}.pt"
-    steps = _steps(Source(samples, images, schedule.batch_size), seed, hardware, stage)
-    others = captioned and _steps(captioned, seed + 1, hardware, stage)
+    steps = _steps(Source(samples, images, schedule.batch_size), seed, runtime, stage)
+    others = captioned and _steps(captioned, seed + 1, runtime, stage)
 
-    def orders(step: int) -> list[Order]:
+    def orders(step: int) -> list[BatchSpec]:
         if not others:
             return steps.orders(step)
         both = steps.orders(step) + [
@@ -111,7 +111,7 @@ def fit(
     last = schedule.steps or max(math.ceil(schedule.epochs * steps.per_epoch), schedule.least_steps)
     last = min(last, run.max_steps or last)
     first, scaler_state = 0, None
-    if agreed(path.exists()):
+    if broadcast(path.exists()):
         saved = load(path)
         model.load_state_dict(saved["model"])
         first, moments, scaler_state = saved["step"], saved["moments"], saved["scaler"]
@@ -119,32 +119,32 @@ def fit(
             before_step.load_state_dict(saved["before_step"])
     if first == last:
         return moments or {}
-    optimisation = Optimisation(model.train(), schedule, hardware, before_step)
-    optimisation.restore(moments or {})
+    trainer = Trainer(model.train(), schedule, runtime, before_step)
+    trainer.restore(moments or {})
     if scaler_state:
-        optimisation.scaler.load_state_dict(scaler_state)
+        trainer.scaler.load_state_dict(scaler_state)
 
     recent: list[dict[str, Tensor]] = []
     logged_at = saved_at = time.monotonic()
-    loader = hardware.load(load_step, map(orders, range(first, last)))
+    loader = runtime.load(load_step, map(orders, range(first, last)))
     with (
-        Curves(folder, stage, first) as curves,
+        TensorBoardLogger(folder, stage, first) as curves,
         progress(loader, stage, initial=first, total=last, unit="step") as bar,
     ):
         for step, batches in enumerate(bar, first):
-            torch.default_generator.manual_seed(derived_seed(seed, step, my_rank()))
-            if hardware.on_gpu:
-                torch.cuda.manual_seed(derived_seed(seed, step, my_rank()))
-            factor, done = rate_factor(schedule, step, steps.per_epoch, last), step + 1
+            torch.default_generator.manual_seed(derived_seed(seed, step, get_rank()))
+            if runtime.on_gpu:
+                torch.cuda.manual_seed(derived_seed(seed, step, get_rank()))
+            factor, done = lr_factor(schedule, step, steps.per_epoch, last), step + 1
             now_at = Step(step, step / last, factor, [sample for sample, _ in steps.images(step)])
             try:
-                recent.append(optimisation.step(batches, now_at))
+                recent.append(trainer.step(batches, now_at))
             except torch.OutOfMemoryError:
                 raise UserError(
-                    f"{hardware.device} ran out of memory on {len(batches[0].images)} images; run "
+                    f"{runtime.device} ran out of memory on {len(batches[0].images)} images; run "
                     "again with a smaller --device-batch, which resumes with the same total batch"
                 ) from None
-            if done % hardware.machine.log_every and done < last:
+            if done % runtime.machine.log_every and done < last:
                 continue
             losses, now = _mean_losses(recent, done, steps, stage), time.monotonic()
             speed = len(recent) * steps.batch_size / (now - logged_at)
@@ -154,19 +154,19 @@ def fit(
             curves.scalars(scalars | {"images_per_second": speed}, done)
             bar.set_postfix(loss=f"{sum(losses.values()):.2f}", refresh=False)
             recent, logged_at = [], now
-            if agreed(done == last or now - saved_at >= hardware.machine.save_every):
+            if broadcast(done == last or now - saved_at >= runtime.machine.save_every):
                 _require_finite(model, done, stage)
-                if is_first():
+                if is_main_process():
                     curves.flush()
                     state = {"step": done, "model": model.state_dict()}
-                    state |= {"moments": optimisation.moments()}
+                    state |= {"moments": trainer.moments()}
                     state |= {"before_step": before_step and before_step.state_dict()}
-                    save(path, state | {"scaler": optimisation.scaler.state_dict()})
+                    save(path, state | {"scaler": trainer.scaler.state_dict()})
                 saved_at = time.monotonic()
     barrier()
     if world_size() > 1:  # statistics that each process gathered alone now agree
         model.load_state_dict(load(path)["model"])
-    return optimisation.moments()
+    return trainer.moments()
 
 
 def _require_finite(model: nn.Module, step: int, stage: str) -> None:

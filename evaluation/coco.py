@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from util.boxes import overlapping_pairs, share_inside
+from util.boxes import ioa, overlapping_pairs
 from util.structures import Array, Detections, Sample
 
 IOUS = np.linspace(0.5, 0.95, 10)
@@ -109,7 +109,7 @@ def ap50_by_class(samples: Sequence[Sample], found: Sequence[Detections]) -> dic
     judged = []
     for sample, own, hit in zip(samples, found, hits, strict=False):
         crowds = sample.select(sample.difficult)
-        inside = share_inside(own.boxes[:, None], crowds.boxes) >= IOUS[0]
+        inside = ioa(own.boxes[:, None], crowds.boxes) >= IOUS[0]
         judged.append(own.select(hit | ~(inside & (own.labels[:, None] == crowds.labels)).any(1)))
     matches = match(samples, judged, True, IOUS[:1])
     precision, _ = PrecisionCurves(matches, found[0].classes.unknown).at(np.ones(len(samples)))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from evaluation.open_world import Verdicts
-from util.boxes import iou, suppress
+from evaluation.open_world import MatchResults
+from util.boxes import iou, nms_mask
 from util.structures import Array, Detections
 
 SAME_CLASS_IOU = 0.6
@@ -11,23 +11,23 @@ SAME_BOX_IOU = 0.9  # one object under two known names
 UNKNOWN_IOU = 0.4
 
 
-def worth_showing(
+def filter_detections(
     found: Detections, known_score: float, unknown_score: float, most_unknowns: int
 ) -> Detections:
     """The confident known objects, and the best unknowns that lie on none of them or each other."""
     is_unknown = found.labels == found.classes.unknown
     known = np.flatnonzero(~is_unknown & (found.scores >= known_score))
-    known = known[suppress(found.boxes[known], SAME_BOX_IOU)]
+    known = known[nms_mask(found.boxes[known], SAME_BOX_IOU)]
     apart = found.labels[known, None] * (1 + 2 * np.abs(found.boxes).max(initial=0))
-    known = known[suppress(found.boxes[known] + apart, SAME_CLASS_IOU)]
+    known = known[nms_mask(found.boxes[known] + apart, SAME_CLASS_IOU)]
     unknown = np.flatnonzero(is_unknown & (found.scores >= unknown_score) & (found.scores > 0))
     overlaps = iou(found.boxes[unknown, None], found.boxes[known])
     unknown = unknown[(overlaps <= UNKNOWN_IOU).all(1)]
-    unknown = unknown[suppress(found.boxes[unknown], UNKNOWN_IOU)][:most_unknowns]
+    unknown = unknown[nms_mask(found.boxes[unknown], UNKNOWN_IOU)][:most_unknowns]
     return found.select(np.sort(np.concatenate([known, unknown])))
 
 
-def best_cut(verdicts: Verdicts, labels: Array) -> float | None:
+def best_f1_threshold(verdicts: MatchResults, labels: Array) -> float | None:
     """The lowest score to keep for the best F1 on these classes; None if nothing is ever found."""
     rows = np.flatnonzero(np.isin(verdicts.labels, labels))
     rows = rows[np.argsort(-verdicts.scores[rows], kind="stable")]

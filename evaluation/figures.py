@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from util.boxes import iou
-from util.draw import SMALLEST_SIDE, draw_boxes, draw_detections, save_picture, sheet
+from util.draw import SMALLEST_SIDE, draw_boxes, draw_detections, image_grid, save_image
 from util.files import atomic_write
 from util.images import read_image
 from util.structures import UNKNOWN, Array, ClassSplit, Detections, Sample
@@ -20,8 +20,8 @@ def _drawn(sample: Sample, found: Detections) -> Image.Image:
 
 
 def draw_images(path: Path, samples: Sequence[Sample], found: Sequence[Detections]) -> Image.Image:
-    page = sheet([_drawn(*pair) for pair in zip(samples, found, strict=True)])
-    save_picture(path, page)
+    page = image_grid([_drawn(*pair) for pair in zip(samples, found, strict=True)])
+    save_image(path, page)
     return page
 
 
@@ -36,7 +36,7 @@ def draw_pseudo_labels(path: Path, samples: Sequence[Sample], classes: ClassSpli
         )
         for sample in samples
     ]
-    save_picture(path, sheet(pictures))
+    save_image(path, image_grid(pictures))
 
 
 def draw_across_tasks(path: Path, sample: Sample, by_task: Mapping[int, Detections]) -> None:
@@ -46,7 +46,7 @@ def draw_across_tasks(path: Path, sample: Sample, by_task: Mapping[int, Detectio
         scores = (iou(sample.boxes[:, None], found.boxes) > 0.5) * found.scores
         best = [row.argmax() for row in scores if row.any()]
         pictures.append(_drawn(sample, found.select(np.unique(np.array(best, np.int64)))))
-    save_picture(path, sheet(pictures, [f"task {task}" for task in by_task]))
+    save_image(path, image_grid(pictures, [f"task {task}" for task in by_task]))
 
 
 def new_figure(columns: int) -> tuple[Any, Any]:

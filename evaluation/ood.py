@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evaluation.coco import IOUS, PrecisionCurves, match
-from evaluation.roc import Scores, Separation, acceptance_cut, with_intervals
+from evaluation.roc import RocMetrics, Scores, threshold_at_95_tpr, with_intervals
 from util.structures import Array, OodDetections, Sample
 
 MAP_RESAMPLES = 200
@@ -20,7 +20,7 @@ class Detected(NamedTuple):
         return PrecisionCurves(match(*self, by_class=True), self.found[0].classes.unknown)
 
 
-class Kept:
+class ConfidentDetections:
     """The detections whose RoI reaches θ, and what they lie on at IoU 0.5."""
 
     def __init__(self, detected: Detected, theta: float, first_image: int = 0) -> None:
@@ -46,12 +46,14 @@ def _share(weights: Array, part: Array, whole: Array) -> float | None:
     return float(100 * weights[part].sum() / total) if total else None
 
 
-def _against(inside: Kept, outside: Kept, name: str, stored: float | None) -> dict[str, Any]:
+def _against(
+    inside: ConfidentDetections, outside: ConfidentDetections, name: str, stored: float | None
+) -> dict[str, Any]:
     inliers, outliers = inside.scores(name), outside.scores(name)
-    gamma = acceptance_cut(inliers.values)
-    protocol = Separation(inliers, outliers)
-    correct_only = Separation(inliers.where(inside.correct), outliers)
-    on_objects = Separation(inliers, outliers.where(outside.on_unknown))
+    gamma = threshold_at_95_tpr(inliers.values)
+    protocol = RocMetrics(inliers, outliers)
+    correct_only = RocMetrics(inliers.where(inside.correct), outliers)
+    on_objects = RocMetrics(inliers, outliers.where(outside.on_unknown))
     accepted, objects = outliers.values >= (gamma or 0), outside.unknown_object_image
     image, on_unknown = outside.image, outside.on_unknown
     images = np.arange(outside.images) + inside.images
@@ -85,10 +87,10 @@ def _against(inside: Kept, outside: Kept, name: str, stored: float | None) -> di
     return figures | counts
 
 
-def _mixed(kept: Kept, name: str) -> dict[str, Any]:
+def _mixed(kept: ConfidentDetections, name: str) -> dict[str, Any]:
     """Right detections of known objects, against those on unknown objects of the same images."""
     scores = kept.scores(name)
-    separation = Separation(scores.where(kept.correct), scores.where(kept.on_unknown))
+    separation = RocMetrics(scores.where(kept.correct), scores.where(kept.on_unknown))
     counts = {
         "id_detections": int(kept.correct.sum()),
         "ood_detections": int(kept.on_unknown.sum()),
@@ -106,8 +108,11 @@ def evaluate_ood(
     curves, images = test.curves(), len(test.samples)
     theta = curves.confidence_threshold(images)
     cut = np.inf if theta is None else theta
-    inside, outside = Kept(test, cut), {name: Kept(own, cut, images) for name, own in ood.items()}
-    gammas = {name: acceptance_cut(inside.scores(name).values) for name in stored_gammas}
+    inside, outside = (
+        ConfidentDetections(test, cut),
+        {name: ConfidentDetections(own, cut, images) for name, own in ood.items()},
+    )
+    gammas = {name: threshold_at_95_tpr(inside.scores(name).values) for name in stored_gammas}
 
     def map_after_rejection(name: str, gamma: float) -> float | None:
         accepted = [own.select(own.ood_scores[name] >= gamma) for own in test.found]
@@ -118,7 +123,7 @@ def evaluate_ood(
         name: {set_name: _against(inside, own, name, stored) for set_name, own in outside.items()}
         for name, stored in stored_gammas.items()
     }
-    together = mixed and Kept(mixed, cut)
+    together = mixed and ConfidentDetections(mixed, cut)
     return metrics | {
         "mixed": {name: _mixed(together, name) for name in gammas} if together else None,
         "theta": theta,

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from evaluation.figures import as_text, new_figure, save_figure
-from util.draw import SMALLEST_SIDE, save_picture, sheet
+from util.draw import SMALLEST_SIDE, image_grid, save_image
 from util.images import read_image
 from util.structures import Array, Sample
 
@@ -26,11 +26,13 @@ def draw_panels(path: Path, samples: Sequence[Sample], maps: Sequence[Mapping[st
         width, height = (max(1, SMALLEST_SIDE * side // max(sample.size)) for side in sample.size)
         pictures += [picture.resize((width, height)) for picture in row.values()]
         titles += list(row)
-    save_picture(path, sheet(pictures, titles, 1 + len(maps[0])))
+    save_image(path, image_grid(pictures, titles, 1 + len(maps[0])))
 
 
 def stack_pictures(path: Path, pictures: Mapping[str, Path]) -> None:
-    save_picture(path, sheet([read_image(file) for file in pictures.values()], list(pictures), 1))
+    save_image(
+        path, image_grid([read_image(file) for file in pictures.values()], list(pictures), 1)
+    )
 
 
 def plot_histograms(

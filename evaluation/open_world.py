@@ -18,7 +18,7 @@ RESAMPLES = 100
 WITH_INTERVALS = ("unknown_recall", "map_both", "unknown_recall_at_10", "unknown_ap")
 
 
-class Verdicts(NamedTuple):
+class MatchResults(NamedTuple):
     """Of all detections, ordered by class and then by falling score."""
 
     labels: Array
@@ -51,13 +51,13 @@ def _best_hit(boxes: Array, keys: Array, objects: Array, object_keys: Array, iou
     return hits
 
 
-def judge(
+def match_detections(
     samples: Sequence[Sample],
     found: Sequence[Detections],
     known: int,
     unknown: int,
     iou: float = 0.5,
-) -> Verdicts:
+) -> MatchResults:
     """An image that is listed twice counts its objects twice, but each can be found only once."""
     distinct = list({sample.id: sample for sample in samples}.values())
     place = {sample.id: index for index, sample in enumerate(distinct)}
@@ -90,12 +90,12 @@ def judge(
     true = np.zeros(len(hit), bool)
     true[np.unique(target, return_index=True)[1]] = True
     true &= target >= 0
-    return Verdicts(
+    return MatchResults(
         labels, scores[order], true, ~true & ~ignored, on_unknown, target, rank[order], positives
     )
 
 
-def _curve(verdicts: Verdicts, label: int) -> tuple[slice, Array, Array, Array]:
+def _curve(verdicts: MatchResults, label: int) -> tuple[slice, Array, Array, Array]:
     """A class's rows, and down them its recall, judged detections and precision."""
     rows = slice(*np.searchsorted(verdicts.labels, [label, label + 1]))
     true = verdicts.true[rows].cumsum()
@@ -103,7 +103,7 @@ def _curve(verdicts: Verdicts, label: int) -> tuple[slice, Array, Array, Array]:
     return rows, true / max(verdicts.positives[label], 1), judged, true / np.maximum(judged, 1)
 
 
-def ap_by_class(verdicts: Verdicts, labels: Sequence[int]) -> dict[int, float]:
+def ap_by_class(verdicts: MatchResults, labels: Sequence[int]) -> dict[int, float]:
     ap = {}
     for label in labels:
         _, recall, _, precision = _curve(verdicts, label)
@@ -120,7 +120,7 @@ def _metrics(
     published: bool,
 ) -> dict[str, Any]:
     previous, known, unknown = classes.known(task - 1), classes.known(task), classes.unknown
-    verdicts = judge(samples, found, known, unknown)
+    verdicts = match_detections(samples, found, known, unknown)
     ap = ap_by_class(verdicts, [*range(known), unknown])
     errors_at_cut = judged_at_cut = 0
     for label in range(known):

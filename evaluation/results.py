@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from util.boxes import corner_and_size, corners, read_boxes, read_scores
+from util.boxes import read_boxes, read_scores, xywh_to_xyxy, xyxy_to_xywh
 from util.errors import UserError, describe
 from util.files import atomic_write, read_json
 from util.structures import (
@@ -25,13 +25,13 @@ from util.structures import (
 
 def _rounded(found: Detections) -> tuple[Array, Array]:
     boxes, scores = found.boxes.astype(np.float64), found.scores.astype(np.float64)
-    return corner_and_size(boxes).round(4), scores.round(6)
+    return xyxy_to_xywh(boxes).round(4), scores.round(6)
 
 
 def as_written(found: Detections) -> Detections:
     """What reading the file back gives, so that a run's metrics equal `score.py`'s to the digit."""
     boxes, scores = _rounded(found)
-    return replace(found, boxes=corners(boxes), scores=scores)
+    return replace(found, boxes=xywh_to_xyxy(boxes), scores=scores)
 
 
 def write_detections(path: Path, images: Iterable[tuple[str, str, Detections]]) -> None:
@@ -73,7 +73,7 @@ def read_detections(
             raise TypeError("it is not a list")
         for row, record in enumerate(records):
             rows_of.setdefault(record["image_id"], []).append(row)
-        boxes = corners(read_boxes([record["bbox"] for record in records]))
+        boxes = xywh_to_xyxy(read_boxes([record["bbox"] for record in records]))
         labels = np.array([label(record["category"]) for record in records], np.int64)
         scores = read_scores([record["score"] for record in records])
     except (KeyError, TypeError, ValueError, AttributeError) as error:

@@ -20,12 +20,12 @@ class Scores(NamedTuple):
         return Scores(self.values[keep], self.image[keep])
 
 
-def acceptance_cut(inliers: Array) -> float | None:
+def threshold_at_95_tpr(inliers: Array) -> float | None:
     """γ: the highest score that 95% of ID detections reach."""
     return float(np.sort(inliers)[-((95 * len(inliers) + 99) // 100)]) if len(inliers) else None
 
 
-class Separation:
+class RocMetrics:
     def __init__(self, inliers: Scores, outliers: Scores) -> None:
         self.sides = inliers, outliers
         values = np.concatenate([inliers.values, outliers.values], dtype=np.float64)

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from evaluation.coco import ap50_by_class
-from evaluation.open_world import ap_by_class, judge
+from evaluation.open_world import ap_by_class, match_detections
 from evaluation.published import INCREMENTAL_TABLE, VOCABULARY_TABLE
 from evaluation.tables import Table, caption, spread
 from util.structures import ClassSplit, Detections, Sample
@@ -36,7 +36,7 @@ def incremental_metrics(
     metrics: dict[str, Any] = {}
     count = classes.unknown
     for iou in (50, 75):
-        verdicts = judge(samples, found, count, count, iou / 100)
+        verdicts = match_detections(samples, found, count, count, iou / 100)
         ap = ap_by_class(verdicts, [c for c in range(count) if verdicts.positives[c]])
         metrics[f"map{iou}"] = _mean(ap, range(count))
         metrics[f"map{iou}_old"] = _mean(ap, classes.introduced(1))

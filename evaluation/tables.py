@@ -10,7 +10,7 @@ from typing import Any
 
 from evaluation.published import TABLE_1
 from util.files import write_text
-from util.process import is_first, say
+from util.process import is_main_process, log
 
 Table = list[list[str]]  # the first row is the header
 
@@ -135,9 +135,9 @@ def write_table(stem: Path, table: Table, note: str) -> None:
 
 def show_tables(folder: Path, tables: Mapping[str, Table], note: str, after: list[str]) -> None:
     """Print each, and write it under its name."""
-    say(f"\n{note}")
+    log(f"\n{note}")
     for name, table in tables.items():
-        say(f"\n{markdown(table)}")
-        if is_first():
+        log(f"\n{markdown(table)}")
+        if is_main_process():
             write_table(folder / name, table, note)
-    say("\n".join([*after, "", f"Tables: {folder / next(iter(tables))}.md, .csv and .tex"]))
+    log("\n".join([*after, "", f"Tables: {folder / next(iter(tables))}.md, .csv and .tex"]))

@@ -16,7 +16,7 @@ from util.batch import Batch
 from util.errors import UserError
 
 Statistics = tuple[tuple[float, float, float], tuple[float, float, float]]  # mean, deviation
-Taps = list[Tensor] | None
+Intermediates = list[Tensor] | None
 
 RGB_STATISTICS: Statistics = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
 CHANNEL_DROPOUT = 0.1  # of frozen features, which few views leave easy to learn by heart
@@ -59,7 +59,7 @@ def _convolve(x: Tensor, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> Tensor:
     return convolve(x, weight, bias, conv.stride, conv.padding)
 
 
-def run_blocks(blocks: Iterable[Any], x: Tensor, taps: Taps = None) -> Tensor:
+def run_blocks(blocks: Iterable[Any], x: Tensor, intermediates: Intermediates = None) -> Tensor:
     """Of torchvision's residual blocks. `taps` gets the maps of their shortcut convolutions."""
     for block in blocks:
         y = _convolve(x, block.conv1, block.bn1).relu_()
@@ -68,13 +68,13 @@ def run_blocks(blocks: Iterable[Any], x: Tensor, taps: Taps = None) -> Tensor:
             y = _convolve(y.relu_(), block.conv3, block.bn3)
         if block.downsample:
             x = _convolve(x, *block.downsample)
-            if taps is not None:
-                taps.append(x)
+            if intermediates is not None:
+                intermediates.append(x)
         x = y.add_(x).relu_()
     return x
 
 
-def damp(blocks: Iterable[Any]) -> None:
+def scale_residual_init(blocks: Iterable[Any]) -> None:
     """Without weights or batch statistics, activations would explode."""
     for block in blocks:
         getattr(block, "bn3", block.bn2).weight.fill_(0.25)
@@ -90,7 +90,7 @@ class Backbone(nn.Module):
 
     channels: list[int]
     strides: list[int]
-    taps: list[tuple[int, int]]  # the channels and stride of each
+    intermediates: list[tuple[int, int]]  # the channels and stride of each
 
     def stage_of(self, stride: int) -> int:
         if stride not in self.strides:
@@ -99,17 +99,19 @@ class Backbone(nn.Module):
         return self.strides.index(stride)
 
     @property
-    def general_layout(self) -> tuple[int, int]:
+    def pretrained_shape(self) -> tuple[int, int]:
         """The channels and stride of `general_map`."""
         return self.channels[-1], self.strides[-1]
 
-    def general_map(self, maps: list[Tensor], taps: list[Tensor]) -> Tensor:
+    def select_pretrained_features(self, maps: list[Tensor], intermediates: list[Tensor]) -> Tensor:
         """The map that says the most about objects of any class."""
         return maps[-1]
 
-    def general_features(self, pixels: Tensor) -> Tensor:
-        taps: list[Tensor] = []
-        return self.general_map(self(pad_to_multiple(pixels, self.strides[-1]), taps), taps)
+    def pretrained_features(self, pixels: Tensor) -> Tensor:
+        intermediates: list[Tensor] = []
+        return self.select_pretrained_features(
+            self(pad_to_multiple(pixels, self.strides[-1]), intermediates), intermediates
+        )
 
     def describe(self, crops: Tensor) -> Tensor:
         """(N, D) at unit length: what each normalised (3, h, w) crop looks like."""
@@ -127,20 +129,22 @@ class ResNet(Backbone):
         del self.body.fc
         self.stages = [self.body.layer1, self.body.layer2, self.body.layer3, self.body.layer4]
         shortcuts = [index for index, stage in enumerate(self.stages) if stage[0].downsample]
-        self.taps = [(self.channels[index], 4 << index) for index in shortcuts]
+        self.intermediates = [(self.channels[index], 4 << index) for index in shortcuts]
         for stage in self.stages:
-            damp(stage)
+            scale_residual_init(stage)
         for norm in self.body.modules() if train_norms else ():
             if isinstance(norm, FrozenBatchNorm2d):
                 norm.weight, norm.bias = nn.Parameter(norm.weight), nn.Parameter(norm.bias)
         for frozen in (self.body.conv1, self.body.bn1, self.body.layer1):
             frozen.requires_grad_(False)
 
-    def forward(self, x: Tensor, taps: Taps = None, sizes: Sizes = None) -> list[Tensor]:
+    def forward(
+        self, x: Tensor, intermediates: Intermediates = None, sizes: Sizes = None
+    ) -> list[Tensor]:
         x = self.body.maxpool(_convolve(x, self.body.conv1, self.body.bn1)).relu_()
         maps = []
         for stage in self.stages:
-            maps.append(x := run_blocks(stage, x, taps))
+            maps.append(x := run_blocks(stage, x, intermediates))
         return maps
 
 
@@ -154,18 +158,20 @@ class TinyNet(Backbone):
 
     def __init__(self) -> None:
         super().__init__()
-        self.channels, self.strides, self.taps = [32, 64], [4, 8], [(64, 8)] * 3
+        self.channels, self.strides, self.intermediates = [32, 64], [4, 8], [(64, 8)] * 3
         self.stem = nn.Sequential(conv_unit(3, 16, 2), conv_unit(16, 32, 2), conv_unit(32, 32))
         self.down = conv_unit(32, 64, 2)
         self.residuals = nn.ModuleList(conv_unit(64, 64) for _ in range(3))
 
-    def forward(self, x: Tensor, taps: Taps = None, sizes: Sizes = None) -> list[Tensor]:
+    def forward(
+        self, x: Tensor, intermediates: Intermediates = None, sizes: Sizes = None
+    ) -> list[Tensor]:
         fine = self.stem(x)
         x = self.down(fine)
         for residual in self.residuals:
             branch = residual(x)
-            if taps is not None:  # it has no shortcut convolutions, so these stand in
-                taps.append(branch)
+            if intermediates is not None:  # it has no shortcut convolutions, so these stand in
+                intermediates.append(branch)
             x = x + branch
         return [fine, x]
 
@@ -197,25 +203,31 @@ class Dinov2(Backbone):
     def __init__(self, name: str, width: int, fine_tune: bool) -> None:
         super().__init__()
         self.name, self.body = name, PatchFeatures(name, fine_tune)
-        self.channels, self.strides, self.taps = [width], [PATCH], [(self.body.width, PATCH)] * 2
+        self.channels, self.strides, self.intermediates = (
+            [width],
+            [PATCH],
+            [(self.body.width, PATCH)] * 2,
+        )
         self.neck = Neck(2 * self.body.width, width)
 
-    def forward(self, x: Tensor, taps: Taps = None, sizes: Sizes = None) -> list[Tensor]:
+    def forward(
+        self, x: Tensor, intermediates: Intermediates = None, sizes: Sizes = None
+    ) -> list[Tensor]:
         patches = self.body(pad_to_multiple(x, PATCH), sizes)
         if self.training:
             patches = patches * F.dropout(torch.ones_like(patches[..., :1, :1]), CHANNEL_DROPOUT)
-        if taps is not None:
-            taps.extend(patches.chunk(2, 1))
+        if intermediates is not None:
+            intermediates.extend(patches.chunk(2, 1))
         return [self.neck(patches)]
 
     @property
-    def general_layout(self) -> tuple[int, int]:
-        return self.taps[-1]
+    def pretrained_shape(self) -> tuple[int, int]:
+        return self.intermediates[-1]
 
-    def general_map(self, maps: list[Tensor], taps: list[Tensor]) -> Tensor:
-        return taps[-1]
+    def select_pretrained_features(self, maps: list[Tensor], intermediates: list[Tensor]) -> Tensor:
+        return intermediates[-1]
 
-    def general_features(self, pixels: Tensor) -> Tensor:
+    def pretrained_features(self, pixels: Tensor) -> Tensor:
         patches: Tensor = self.body(pad_to_multiple(pixels, PATCH), None)
         return patches[:, self.body.width :]
 

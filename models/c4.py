@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torchvision.models.resnet import Bottleneck
 from torchvision.ops import FrozenBatchNorm2d
 
-from models.backbone import ResNet, build_backbone, damp, run_blocks
+from models.backbone import ResNet, build_backbone, run_blocks, scale_residual_init
 from models.ood_config import RcnnConfig, SrVaeConfig, UncertaintyConfig
 from models.sr_vae import Plugin
-from models.two_stage import Pass, TwoStage
+from models.two_stage import RoIOutputs, TwoStage
 
 
 def _small_last_stage(inputs: int, outputs: int) -> nn.Sequential:
@@ -23,7 +23,7 @@ def _small_last_stage(inputs: int, outputs: int) -> nn.Sequential:
         Bottleneck(inputs, outputs // 4, 2, shortcut, norm_layer=FrozenBatchNorm2d),
         *(Bottleneck(outputs, outputs // 4, norm_layer=FrozenBatchNorm2d) for _ in range(2)),
     )
-    damp(blocks)
+    scale_residual_init(blocks)
     for weight in blocks.parameters():
         nn.init.kaiming_normal_(weight)
         weight.data = weight.data.contiguous(memory_format=torch.channels_last)
@@ -33,7 +33,7 @@ def _small_last_stage(inputs: int, outputs: int) -> nn.Sequential:
 class C4(TwoStage):
     """It trains in stages, from 1. With `sr_vae` settings it holds the plug-in."""
 
-    has_late_starters = True
+    find_unused_parameters = True
 
     def __init__(
         self, config: RcnnConfig, classes: int, sr_vae: tuple[UncertaintyConfig, SrVaeConfig] | None
@@ -53,7 +53,7 @@ class C4(TwoStage):
         with torch.random.fork_rng([]):  # so that the rest starts alike with and without it
             self.plugin = Plugin(config, *sr_vae) if sr_vae else None
 
-    def enter(self, stage: int) -> None:
+    def set_stage(self, stage: int) -> None:
         self.stage = stage
 
     def feature_maps(self, stages: Sequence[Tensor]) -> list[Tensor]:
@@ -67,5 +67,5 @@ class C4(TwoStage):
         features = run_blocks(self.blocks, pooled).mean((2, 3))  # x
         return features, features
 
-    def detection_losses(self, run: Pass, progress: float, known: int) -> dict[str, Tensor]:
+    def detection_losses(self, run: RoIOutputs, progress: float, known: int) -> dict[str, Tensor]:
         return self.plugin.forward(self, run, progress, known) if self.plugin else run.losses

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from models.config import LossConfig
 from util.batch import Batch, Targets
-from util.box_ops import giou, to_centres
+from util.box_ops import box_xyxy_to_cxcywh, giou
 
 ALPHA = 0.25
 
@@ -30,7 +30,7 @@ class Goals(NamedTuple):
 
 def relative_targets(batch: Batch) -> Targets:
     corners = batch.targets.boxes / batch.sizes.repeat(1, 2)[:, None]
-    return batch.targets._replace(boxes=to_centres(corners))
+    return batch.targets._replace(boxes=box_xyxy_to_cxcywh(corners))
 
 
 def matching_cost(logits: Tensor, boxes: Tensor, targets: Targets, config: LossConfig) -> Tensor:
@@ -62,7 +62,7 @@ def match(logits: Tensor, boxes: Tensor, targets: Targets, config: LossConfig) -
     return torch.from_numpy(assigned).to(logits.device, non_blocking=True)
 
 
-def goals_of(assigned: Tensor, targets: Targets, unknown: int, divisor: Tensor) -> Goals:
+def gather_targets(assigned: Tensor, targets: Targets, unknown: int, divisor: Tensor) -> Goals:
     images = torch.arange(assigned.shape[1], device=assigned.device)[:, None]
     labels = F.pad(targets.labels, (0, 1), value=unknown)  # index -1 reads these
     boxes = F.pad(targets.boxes, (0, 0, 0, 1), value=0.5)

@@ -15,18 +15,25 @@ from models.criterion import (
     box_losses,
     class_loss,
     column_weights,
-    goals_of,
+    gather_targets,
     match,
     objectness_loss,
     relative_targets,
 )
-from models.denoising import copied, noised_queries, own_targets
-from models.dense import QUERIES_PER_TARGET, Cells, DenseQueries, Starts, assign, distinct
-from models.layers import MLP, PRIOR_LOGIT, classifier, logit
-from models.novelty import ClassDistance, strangeness, unknown_score
+from models.denoising import denoising_assignment, denoising_targets, noised_queries
+from models.dense import (
+    QUERIES_PER_TARGET,
+    DenseOutputs,
+    DenseQueries,
+    QueryInit,
+    assign,
+    cluster_nms,
+)
+from models.layers import MLP, PRIOR_LOGIT, classifier, inverse_sigmoid
+from models.novelty import ClassDistance, novelty_features, unknown_score
 from models.transformer import AnchorDecoder, Encoder, PointDecoder, clones
 from util.batch import Batch, Targets
-from util.box_ops import iou, to_corners
+from util.box_ops import box_cxcywh_to_xyxy, iou
 from util.structures import ClassSplit
 
 # "queries" (N, B, Q, C), "boxes" (N, B, Q, 4), "class" (N, B, Q, classes + 1), and further logits.
@@ -38,10 +45,10 @@ TOP_DETECTIONS, DUPLICATE_IOU = 100, 0.5
 class Decoded(NamedTuple):
     queries: Tensor
     boxes: Tensor
-    dense: tuple[Cells, Starts, Tensor] | None = None  # the last is DINOv2's last map
+    dense: tuple[DenseOutputs, QueryInit, Tensor] | None = None  # the last is DINOv2's last map
 
 
-def loss_divisor(targets: Targets, share: Tensor | None) -> Tensor:
+def count_boxes(targets: Targets, share: Tensor | None) -> Tensor:
     """This batch's share of the step's targets, or without one its own count."""
     return targets.valid.sum().clamp(min=1) if share is None else share
 
@@ -55,7 +62,7 @@ def apply_heads(heads: nn.ModuleList, queries: Tensor) -> Tensor:
 
 class DeformableDETR(nn.Module):
     unknown_weight: ClassVar[float] = 0.1  # unmatched queries learn "background or unknown"
-    own_scorings: ClassVar[tuple[Scoring, ...]] = ("paper",)
+    method_scorings: ClassVar[tuple[Scoring, ...]] = ("paper",)
     class_weights: Tensor
     shown_scores: Tensor
 
@@ -95,7 +102,7 @@ class DeformableDETR(nn.Module):
         self.register_buffer("class_weights", weights, persistent=False)
         self.dense = None
         if config.dense_queries:
-            patch_width = self.backbone.general_layout[0]
+            patch_width = self.backbone.pretrained_shape[0]
             self.dense = DenseQueries(width, patch_width, self.known, columns)
             self.distance = ClassDistance(columns - 1, patch_width)
         # The lowest known and unknown scores worth showing under objectness scoring; fitted.
@@ -115,8 +122,10 @@ class DeformableDETR(nn.Module):
             for part, params in groups.items()
         ]
 
-    def features(self, batch: Batch, taps: list[Tensor] | None = None) -> list[Tensor]:
-        stages = self.backbone(self.normalize(batch), taps, batch.own_sizes)[self.first_stage :]
+    def features(self, batch: Batch, intermediates: list[Tensor] | None = None) -> list[Tensor]:
+        stages = self.backbone(self.normalize(batch), intermediates, batch.unpadded_sizes)[
+            self.first_stage :
+        ]
         maps: list[Tensor] = []
         for level, project in enumerate(self.input_proj):
             source = maps[-1] if level > len(stages) else stages[min(level, len(stages) - 1)]
@@ -151,28 +160,32 @@ class DeformableDETR(nn.Module):
         targets, queries = relative_targets(batch), self.config.queries
         noised = None
         if self.denoises:
-            noised = noised_queries(copied(targets), self.label_enc, queries, self.loss)
+            noised = noised_queries(denoising_targets(targets), self.label_enc, queries, self.loss)
         decoded, boxes, dense = self.decode(batch, noised)
         if not (self.dense and dense):
-            return self.losses(self.heads(decoded, boxes), targets, batch.target_share)
-        (cells, starts, _), divisor = dense, loss_divisor(targets, batch.target_share)
+            return self.losses(self.heads(decoded, boxes), targets, batch.num_boxes)
+        (cells, starts, _), divisor = dense, count_boxes(targets, batch.num_boxes)
         assigned = assign(starts.anchors, targets)
-        goals = goals_of(assigned, targets, self.classes.unknown, QUERIES_PER_TARGET * divisor)
-        quality = iou(to_corners(boxes.detach()), to_corners(goals.boxes)) * goals.matched
+        goals = gather_targets(
+            assigned, targets, self.classes.unknown, QUERIES_PER_TARGET * divisor
+        )
+        quality = (
+            iou(box_cxcywh_to_xyxy(boxes.detach()), box_cxcywh_to_xyxy(goals.boxes)) * goals.matched
+        )
         losses = self.ordinary_losses(self.heads(decoded, boxes), goals._replace(quality=quality))
         return losses | self.dense.losses(cells, targets, divisor)
 
     def losses(self, outputs: Outputs, targets: Targets, share: Tensor | None) -> dict[str, Tensor]:
         """`outputs` holds the noised queries, if there are any, and then the ordinary ones."""
-        divisor, unknown = loss_divisor(targets, share), self.classes.unknown
+        divisor, unknown = count_boxes(targets, share), self.classes.unknown
         ordinary = {name: x[:, :, -self.config.queries :] for name, x in outputs.items()}
         assigned = match(ordinary["class"], ordinary["boxes"], targets, self.loss)
-        losses = self.ordinary_losses(ordinary, goals_of(assigned, targets, unknown, divisor))
+        losses = self.ordinary_losses(ordinary, gather_targets(assigned, targets, unknown, divisor))
         if self.denoises:
-            groups, targets = self.loss.denoising_groups, copied(targets)
+            groups, targets = self.loss.denoising_groups, denoising_targets(targets)
             local = self.loss.local_denoising_divisor
-            divisor = groups * loss_divisor(targets, None if local else share)
-            goals = goals_of(own_targets(targets, groups), targets, unknown, divisor)
+            divisor = groups * count_boxes(targets, None if local else share)
+            goals = gather_targets(denoising_assignment(targets, groups), targets, unknown, divisor)
             noised = {name: x[:, :, : -self.config.queries] for name, x in outputs.items()}
             losses |= {f"denoising_{k}": v for k, v in self.denoising_losses(noised, goals).items()}
         return losses
@@ -195,7 +208,11 @@ class DeformableDETR(nn.Module):
 
     @property
     def scorings(self) -> tuple[Scoring, ...]:
-        return ("objectness", *self.own_scorings) if self.config.objectness else self.own_scorings
+        return (
+            ("objectness", *self.method_scorings)
+            if self.config.objectness
+            else self.method_scorings
+        )
 
     def last_layer(self, batch: Batch) -> Outputs:
         queries, boxes, dense = self.decode(batch)
@@ -203,16 +220,18 @@ class DeformableDETR(nn.Module):
         return self.with_dense_evidence(outputs, *dense) if dense else outputs
 
     def with_dense_evidence(
-        self, outputs: Outputs, cells: Cells, starts: Starts, patches: Tensor
+        self, outputs: Outputs, cells: DenseOutputs, starts: QueryInit, patches: Tensor
     ) -> Outputs:
         """A class's probability becomes the geometric mean of both heads'. Queries for unknown
         objects keep their anchors, since the decoder would pull them to known ones."""
         count, logits = self.config.queries, outputs["class"]
         boxes = torch.cat([outputs["boxes"][:, :count], starts.anchors[:, count:]], 1)
         known = (starts.prior[..., :-1] * logits[..., : self.known].sigmoid()).sqrt()
-        each = zip(patches.permute(0, 2, 3, 1), to_corners(boxes) * cells.extent, strict=True)
-        strange = torch.stack([strangeness(self.distance, *own) for own in each])
-        logits = torch.cat([logit(known), logits[..., self.known :]], -1)
+        each = zip(
+            patches.permute(0, 2, 3, 1), box_cxcywh_to_xyxy(boxes) * cells.extent, strict=True
+        )
+        strange = torch.stack([novelty_features(self.distance, *own) for own in each])
+        logits = torch.cat([inverse_sigmoid(known), logits[..., self.known :]], -1)
         fit = starts.prior[..., -1]
         return outputs | {"boxes": boxes, "class": logits, "strange": strange, "fit": fit}
 
@@ -241,9 +260,9 @@ class DeformableDETR(nn.Module):
         count = max(TOP_DETECTIONS, self.config.queries)
         scores, pairs = scores.topk(min(count * (4 if self.dense else 1), scores.shape[1]))
         queries, labels = pairs // (self.known + 1), pairs % (self.known + 1)
-        boxes = to_corners(outputs["boxes"]).take_along_dim(queries[..., None], 1)
+        boxes = box_cxcywh_to_xyxy(outputs["boxes"]).take_along_dim(queries[..., None], 1)
         if self.dense:  # several queries have learnt each object
-            rows, scores = distinct(boxes, scores, DUPLICATE_IOU, count, labels)
+            rows, scores = cluster_nms(boxes, scores, DUPLICATE_IOU, count, labels)
             boxes, labels = (
                 boxes.gather(1, rows[..., None].expand(-1, -1, 4)),
                 labels.gather(1, rows),

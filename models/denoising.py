@@ -13,7 +13,7 @@ from util.batch import Targets
 MOST_COPIED = 100  # of an image's targets: attention grows with the square of the copies
 
 
-def copied(targets: Targets) -> Targets:
+def denoising_targets(targets: Targets) -> Targets:
     return Targets(*(values[:, :MOST_COPIED] for values in targets))
 
 
@@ -37,7 +37,7 @@ def noised_queries(
     return content, torch.where(used, boxes, 0.5), visible
 
 
-def own_targets(targets: Targets, groups: int) -> Tensor:
+def denoising_assignment(targets: Targets, groups: int) -> Tensor:
     """(1, B, groups·T): each copy must recover the target that it was made from."""
     slots = torch.arange(targets.valid.shape[1], device=targets.valid.device)
     return torch.where(targets.valid, slots, -1).repeat(1, 1, groups)

@@ -18,7 +18,7 @@ from models.criterion import quality_loss
 from models.layers import MLP, Linear, classifier
 from models.transformer import Levels
 from util.batch import Targets
-from util.box_ops import giou, iou, to_centres, to_corners
+from util.box_ops import box_cxcywh_to_xyxy, box_xyxy_to_cxcywh, giou, iou
 
 BEST_CELLS = 10  # of an object, which learn its class
 SMALL_SIDE, SMALL_WIDTH = 4.5, 48  # the largest small object, in cells; its head's channels
@@ -31,7 +31,7 @@ class Boxes(NamedTuple):
     fit: Tensor  # (B, S): the logit of each one's IoU with an object of any class
 
 
-class Cells(NamedTuple):
+class DenseOutputs(NamedTuple):
     tokens: Tensor  # (B, S, C)
     centres: Tensor  # (S, 2)
     extent: Tensor  # (B or 1, 1, 4): the image's width and height, twice
@@ -44,7 +44,7 @@ class Cells(NamedTuple):
         return (self.centres < self.extent[..., :2]).all(-1)
 
 
-class Starts(NamedTuple):
+class QueryInit(NamedTuple):
     content: Tensor  # (B, Q, C - 1)
     anchors: Tensor  # (B, Q, 4), as the decoder takes them
     prior: Tensor  # (B, Q, K + 1): the dense head's probabilities, with the box's fit last
@@ -54,7 +54,7 @@ def _rows(values: Tensor, rows: Tensor) -> Tensor:
     return values.gather(1, rows[..., None].expand(-1, -1, values.shape[-1]))
 
 
-def distinct(
+def cluster_nms(
     corners: Tensor, scores: Tensor, max_iou: float, count: int, groups: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """(B, count) rows and scores: the best, with those that repeat a better one of their group put
@@ -74,7 +74,9 @@ def distinct(
 
 def assign(anchors: Tensor, targets: Targets) -> Tensor:
     """(1, B, Q): the target that each query's anchor overlaps most, or -1."""
-    overlaps = iou(to_corners(anchors)[:, :, None], to_corners(targets.boxes)[:, None])
+    overlaps = iou(
+        box_cxcywh_to_xyxy(anchors)[:, :, None], box_cxcywh_to_xyxy(targets.boxes)[:, None]
+    )
     best, nearest = F.pad(overlaps * targets.valid[:, None], (0, 1)).max(-1)
     return nearest.where(best > MATCH_IOU, -1)[None]
 
@@ -87,7 +89,9 @@ def _box_losses(boxes: Boxes, wanted: Tensor, overlaps: Tensor, shares: Tensor) 
     """(B, S) weighted by each target's (B, T, S) shares of the cells, and the fit's loss alone."""
     weights, nearest = shares.max(1)
     fit = F.binary_cross_entropy_with_logits(boxes.fit, overlaps.amax(1), reduction="none")
-    misplaced = 1 - giou(to_centres(boxes.corners), to_centres(_rows(wanted, nearest)))
+    misplaced = 1 - giou(
+        box_xyxy_to_cxcywh(boxes.corners), box_xyxy_to_cxcywh(_rows(wanted, nearest))
+    )
     return torch.stack([(2 * misplaced + fit) * weights, fit])
 
 
@@ -106,7 +110,7 @@ class DenseQueries(nn.Module):
         for head in (self.bbox_embed, self.small_embed):
             nn.init.zeros_(head.last.weight)
 
-    def forward(self, tokens: Tensor, levels: Levels, patches: list[Tensor]) -> Cells:
+    def forward(self, tokens: Tensor, levels: Levels, patches: list[Tensor]) -> DenseOutputs:
         height, width = levels.shapes[:2]
         tokens = tokens[:, : height * width]
         rows, columns = (torch.arange(side, device=tokens.device) for side in (height, width))
@@ -117,7 +121,9 @@ class DenseQueries(nn.Module):
         boxes = Boxes(torch.cat([centres - before, centres + after], -1), fit[..., 0])
         weight, bias = self.class_embed.weight[: self.known], self.class_embed.bias[: self.known]
         logits = F.linear(tokens, weight, bias).float()
-        return Cells(tokens, centres, extent, logits, boxes, self.small_boxes(patches, centres))
+        return DenseOutputs(
+            tokens, centres, extent, logits, boxes, self.small_boxes(patches, centres)
+        )
 
     def small_boxes(self, patches: list[Tensor], centres: Tensor) -> Boxes:
         middle, last = (
@@ -130,7 +136,7 @@ class DenseQueries(nn.Module):
         half = (1.4 * growth.tanh()).exp()
         return Boxes(torch.cat([centres + shift - half, centres + shift + half], -1), fit[..., 0])
 
-    def queries(self, cells: Cells, count: int) -> Starts:
+    def queries(self, cells: DenseOutputs, count: int) -> QueryInit:
         """The best boxes of known classes, then the best fits of any, then the best small ones."""
         classes = cells.logits.detach().sigmoid()
         large, small = (Boxes(b.corners.detach(), b.fit.detach().sigmoid()) for b in cells[-2:])
@@ -144,21 +150,23 @@ class DenseQueries(nn.Module):
             ]
         parts = []
         for boxes, scores, max_iou, most, trust in pools:
-            rows, _ = distinct(boxes.corners, scores * cells.inside, max_iou, most)
+            rows, _ = cluster_nms(boxes.corners, scores * cells.inside, max_iou, most)
             prior = torch.cat(
                 [trust * _rows(classes, rows), boxes.fit.gather(1, rows)[..., None]], -1
             )
             parts.append((_rows(cells.tokens, rows), _rows(boxes.corners, rows), prior))
         tokens, corners, prior = (torch.cat(part, 1) for part in zip(*parts, strict=True))
-        anchors = to_centres((corners / cells.extent).clamp(0, 1)).clamp(1e-3, 0.999)
-        return Starts(self.content(tokens).float(), anchors, prior)
+        anchors = box_xyxy_to_cxcywh((corners / cells.extent).clamp(0, 1)).clamp(1e-3, 0.999)
+        return QueryInit(self.content(tokens).float(), anchors, prior)
 
-    def losses(self, cells: Cells, targets: Targets, divisor: Tensor) -> dict[str, Tensor]:
+    def losses(self, cells: DenseOutputs, targets: Targets, divisor: Tensor) -> dict[str, Tensor]:
         valid = F.pad(targets.valid, (0, 1))[..., None]  # never empty
         labels = F.pad(targets.labels, (0, 1)).clamp(max=self.known)  # a pseudo-box is K
-        wanted = to_corners(F.pad(targets.boxes, (0, 0, 0, 1)).where(valid, 0.5)) * cells.extent
+        wanted = (
+            box_cxcywh_to_xyxy(F.pad(targets.boxes, (0, 0, 0, 1)).where(valid, 0.5)) * cells.extent
+        )
         with torch.no_grad():  # (B, T, S) each
-            centre, size = to_centres(wanted)[:, :, None].chunk(2, -1)
+            centre, size = box_xyxy_to_cxcywh(wanted)[:, :, None].chunk(2, -1)
             offsets = ((cells.centres - centre) / (size / 2).clamp(min=0.75)).square()
             within = (offsets.amax(-1) <= 1) & valid & cells.inside[:, None]
             central = (-2 * offsets.sum(-1)).exp() * within

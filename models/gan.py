@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from models.faster_rcnn import FasterRCNN
 from models.ood_config import BaselineConfig, RcnnConfig
-from models.two_stage import numbered
+from models.two_stage import boxes_to_rois
 from util.batch import Batch, Step
-from util.distributed import total, world_size
+from util.distributed import all_reduce, world_size
 
 SIDE, NOISE = 100, 100
 REALS_PER_FAKE, FAKE_PROPOSALS = 8, 64
@@ -34,10 +34,10 @@ class GanDetector(FasterRCNN):
         height, width = like.images.shape[1:3]
         pixels = F.interpolate(127.5 * (fakes.float() + 1), (height, width), mode="bilinear")
         sizes = like.sizes.amax(0).expand(len(fakes), 2)
-        batch = like._replace(images=pixels.permute(0, 2, 3, 1), sizes=sizes, own_sizes=None)
+        batch = like._replace(images=pixels.permute(0, 2, 3, 1), sizes=sizes, unpadded_sizes=None)
         maps = self.feature_maps(self.stages(batch))
         with torch.no_grad():
-            rois = numbered(
+            rois = boxes_to_rois(
                 [own[:FAKE_PROPOSALS] for own in self.rpn.propose(self.rpn(maps), sizes)]
             )
         logits = self.classify(self.box_head(self.pool(maps, rois))[1])
@@ -104,7 +104,7 @@ class Adversary:
         """The detector's weights get no gradient from it."""
         weights = list(self.networks[index].parameters())
         for weight, grad in zip(weights, torch.autograd.grad(loss, weights), strict=True):
-            weight.grad = total(grad.contiguous()) / world_size()
+            weight.grad = all_reduce(grad.contiguous()) / world_size()
         self.optimizers[index].step()
 
     def __call__(self, batches: list[Batch], step: Step) -> tuple[list[Batch], dict[str, Tensor]]:

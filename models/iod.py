@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from models.c4 import C4
 from models.ood_config import IncrementalConfig, RcnnConfig, SrVaeConfig, UncertaintyConfig
-from models.two_stage import Pass, output_layer
+from models.two_stage import RoIOutputs, output_layer
 from util.batch import Batch
 from util.structures import ClassSplit
 
@@ -50,8 +50,8 @@ class IOD(C4):
         weight: nn.Parameter = getattr(block, "conv3", block.conv2).weight
         return weight
 
-    def enter(self, stage: int) -> None:
-        super().enter(stage)
+    def set_stage(self, stage: int) -> None:
+        super().set_stage(stage)
         self.warp_layer.requires_grad_(stage != 2 or not self.own.warp)  # task steps leave it still
         self.teachers = []
 
@@ -79,7 +79,7 @@ class IOD(C4):
             }
         return losses
 
-    def distillation(self, teacher: "IOD", batch: Batch, run: Pass) -> tuple[Tensor, ...]:
+    def distillation(self, teacher: "IOD", batch: Batch, run: RoIOutputs) -> tuple[Tensor, ...]:
         """L_feat, L_logit and L_delta. The teacher's head reads the student's pooled features."""
         with torch.no_grad():
             (maps,) = teacher.enhanced_maps(batch)

@@ -143,6 +143,6 @@ def in_float32(like: Tensor) -> torch.autocast:
     return torch.autocast(like.device.type, enabled=False)
 
 
-def logit(x: Tensor) -> Tensor:
+def inverse_sigmoid(x: Tensor) -> Tensor:
     x = x.clamp(0, 1)
     return torch.log(x.clamp(min=1e-5) / (1 - x).clamp(min=1e-5))

@@ -34,12 +34,12 @@ def _direction(features: Tensor, cells: Tensor) -> Tensor:
         return F.normalize(cells @ features.flatten(0, 1).float(), dim=1, eps=1e-2)
 
 
-def looks(features: Tensor, boxes: Tensor) -> Tensor:
+def box_embedding(features: Tensor, boxes: Tensor) -> Tensor:
     """(N, D), at unit length."""
     return _direction(features, _cells_in(features, boxes, CORE))
 
 
-def surroundings(features: Tensor, boxes: Tensor) -> Tensor:
+def context_embedding(features: Tensor, boxes: Tensor) -> Tensor:
     """The same of a ring around each box. A part looks like its surroundings."""
     return _direction(features, _cells_in(features, boxes, 1.2, 1) - _cells_in(features, boxes, 1))
 
@@ -85,11 +85,11 @@ class ClassDistance(nn.Module):
         return (squared.clamp(min=1e-6).log() / 2 - self.usual).clamp(-1, 3)
 
 
-def strangeness(distance: ClassDistance, features: Tensor, boxes: Tensor) -> Tensor:
+def novelty_features(distance: ClassDistance, features: Tensor, boxes: Tensor) -> Tensor:
     """(N, 2): the log distance from the nearest class, and the likeness to the surroundings."""
-    core = looks(features, boxes)
+    core = box_embedding(features, boxes)
     nearest = distance(core).amin(1).clamp(max=FARTHEST)
-    return torch.stack([nearest, (core * surroundings(features, boxes)).sum(1)], -1)
+    return torch.stack([nearest, (core * context_embedding(features, boxes)).sum(1)], -1)
 
 
 def unknown_score(strange: Tensor, fit: Tensor, objectness: Tensor, known: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ KNOWN_SHARE = 0.95  # of known objects, which the threshold treats as known
 
 class O1O(DeformableDETR):
     unknown_weight: ClassVar[float] = 0.0  # unknown is not learnt: it is what is left over
-    own_scorings: ClassVar[tuple[Scoring, ...]] = (
+    method_scorings: ClassVar[tuple[Scoring, ...]] = (
         *("paper", "sum", "max_class", "max_superclass"),  # the paper's Table 2
         "sigmoid",  # what the release reports during training
     )

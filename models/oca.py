@@ -71,14 +71,14 @@ class OCA(C4):
         self.regressor = regressor = MLP(hidden, hidden, 4)
         nn.init.normal_(regressor.last.weight, std=0.001)
         nn.init.zeros_(regressor.last.bias)
-        self.enter(1)
+        self.set_stage(1)
 
     @property
     def transferring(self) -> bool:
         return self.stage == 3 and self.own.rkd and self.own.weight_transfer
 
-    def enter(self, stage: int) -> None:
-        super().enter(stage)
+    def set_stage(self, stage: int) -> None:
+        super().set_stage(stage)
         self.projection.requires_grad_(not self.transferring)
         for part in (self.transfer, self.skip):
             part.requires_grad_(self.transferring)

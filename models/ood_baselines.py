@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from models.faster_rcnn import FasterRCNN
 from models.layers import MLP, in_float32
 from models.ood_config import BaselineConfig, OodScore, RcnnConfig
-from models.two_stage import Found
+from models.two_stage import RoIDetections
 from util.batch import Batch
 
 BOXES_PER_IMAGE = 2  # CSI: 32 in the protocol's step of 16 images
@@ -54,7 +54,7 @@ class GeneralizedODIN(FasterRCNN):
             group["params"] = [p for p in group["params"] if p is not weight]
         return [*groups, {"params": [weight], "rate": "main", "clip": False, "weight_decay": 0}]
 
-    def ood_score(self, found: Found, name: OodScore) -> Tensor:
+    def ood_score(self, found: RoIDetections, name: OodScore) -> Tensor:
         return self.classifier.cosines(found.layers[-1])[:, :-1].amax(1)
 
 

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from models.faster_rcnn import FasterRCNN
 from models.layers import in_float32
-from models.novelty import ClassDistance, looks
+from models.novelty import ClassDistance, box_embedding
 from models.ood_config import OodScore, RcnnConfig
 from models.regions import pool_regions
-from models.two_stage import Found, energy_score
+from models.two_stage import RoIDetections, energy_score
 from util.batch import Batch
-from util.distributed import total
+from util.distributed import all_reduce
 
 ODIN_TEMPERATURE = 1000
 GRAM_POWERS = 10
@@ -52,7 +52,7 @@ class Mahalanobis(nn.Module):
         self.whitening += features.T @ features
 
     def fit(self) -> None:
-        counts, sums, products = map(total, (self.counts, self.means, self.whitening))
+        counts, sums, products = map(all_reduce, (self.counts, self.means, self.whitening))
         self.means = sums / counts.clamp(min=1)[:, None]
         values, vectors = torch.linalg.eigh(
             (products - sums.T @ self.means) / counts.sum().clamp(1)
@@ -104,7 +104,7 @@ class Gram(nn.Module):
 
     def fit(self) -> None:
         """A class that was never detected takes the bounds of all classes."""
-        low, high = total(self.low, "min"), total(self.high, "max")
+        low, high = all_reduce(self.low, "min"), all_reduce(self.high, "max")
         self.low, self.high = (
             low.where(low <= high, low.amin(0)),
             high.where(low <= high, high.amax(0)),
@@ -170,8 +170,8 @@ class PlainDetector(FasterRCNN):
         super().__init__(config, classes, names)
         self.mahalanobis = Mahalanobis(classes, config.hidden)
         self.gram = Gram(classes, [config.width, config.hidden, config.hidden])
-        self.safe = SAFE(sum(channels for channels, _ in self.backbone.taps))
-        self.distance = ClassDistance(classes, self.backbone.general_layout[0])
+        self.safe = SAFE(sum(channels for channels, _ in self.backbone.intermediates))
+        self.distance = ClassDistance(classes, self.backbone.pretrained_shape[0])
 
     @property
     def usable_scores(self) -> tuple[OodScore, ...]:
@@ -179,32 +179,35 @@ class PlainDetector(FasterRCNN):
         modules = dict(self.named_children())
         return tuple(n for n in self.score_names if n not in modules or modules[n].fitted)
 
-    def safe_features(self, taps: Sequence[Tensor], rois: Tensor) -> Tensor:
+    def safe_features(self, intermediates: Sequence[Tensor], rois: Tensor) -> Tensor:
         """(N, D): each shortcut's mean over the box."""
-        maps = zip(taps, self.backbone.taps, strict=True)
+        maps = zip(intermediates, self.backbone.intermediates, strict=True)
         return torch.cat([pool_regions([x], rois, s, 1).flatten(1) for x, (_, s) in maps], 1)
 
-    def backbone_features(self, found: Found) -> Tensor:
+    def backbone_features(self, found: RoIDetections) -> Tensor:
         """Ours: the backbone's last map in the box, at unit length. Unlike the box head, it has
         not been trained to drop all but the known classes."""
-        general = self.backbone.general_map(found.stages, found.taps)
-        boxes, images = found.rois[:, 1:] / self.backbone.general_layout[1], found.rois[:, :1]
+        general = self.backbone.select_pretrained_features(found.stages, found.intermediates)
+        boxes, images = found.rois[:, 1:] / self.backbone.pretrained_shape[1], found.rois[:, :1]
         each = (
-            looks(own, boxes) * (images == i) for i, own in enumerate(general.permute(0, 2, 3, 1))
+            box_embedding(own, boxes) * (images == i)
+            for i, own in enumerate(general.permute(0, 2, 3, 1))
         )
         return torch.stack([*each]).sum(0)
 
-    def attacked_taps(self, batch: Batch) -> list[Tensor]:
+    def attacked_intermediates(self, batch: Batch) -> list[Tensor]:
         """The shortcuts' maps after one FGSM step up the detection loss."""
         with torch.enable_grad(), in_float32(batch.images):  # in fp16 this gradient would vanish
             pixels = batch.images.float().requires_grad_()
             losses = self.training_pass(batch._replace(images=pixels)).losses
             (grad,) = torch.autograd.grad(list(losses.values()), pixels)
-        taps: list[Tensor] = []
-        self.stages(batch._replace(images=(pixels + FGSM_STEP * grad.sign()).clamp(0, 255)), taps)
-        return taps
+        intermediates: list[Tensor] = []
+        self.stages(
+            batch._replace(images=(pixels + FGSM_STEP * grad.sign()).clamp(0, 255)), intermediates
+        )
+        return intermediates
 
-    def ood_score(self, found: Found, name: OodScore) -> Tensor:
+    def ood_score(self, found: RoIDetections, name: OodScore) -> Tensor:
         score: Tensor
         match name:
             case "msp":
@@ -216,7 +219,7 @@ class PlainDetector(FasterRCNN):
             case "gram":
                 score = self.gram(found.layers, found.logits.argmax(1))
             case "safe":
-                score = self.safe(self.safe_features(found.taps, found.rois))
+                score = self.safe(self.safe_features(found.intermediates, found.rois))
             case "distance":
                 distances = self.distance(self.backbone_features(found))
                 score = -distances.gather(1, found.labels[:, None])[:, 0]

@@ -72,7 +72,7 @@ class ProposalNetwork(nn.Module):
 
     def feature_maps(self, batch: Batch) -> list[Tensor]:
         pixels = pad_to_multiple(self.normalize(batch), self.backbone.strides[-1])
-        stages = self.backbone(pixels, None, batch.own_sizes)[self.first_stage :]
+        stages = self.backbone(pixels, None, batch.unpadded_sizes)[self.first_stage :]
         return list(self.pyramid(dict(enumerate(stages))).values())[: self.config.levels]
 
     def first_pass(self, maps: list[Tensor], sizes: Tensor) -> tuple[Tensor, ...]:

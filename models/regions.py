@@ -64,7 +64,7 @@ def sample(positive: Tensor, negative: Tensor, size: int, most: int) -> tuple[Te
     return positive, draw(negative & ~positive, size - positive.sum(1, keepdim=True), size)
 
 
-def best_of_each_group(
+def batched_nms_topk(
     boxes: Tensor, scores: Tensor, groups: Tensor, max_iou: float, most: int
 ) -> Tensor:
     """The rows that NMS within each group keeps, best first."""

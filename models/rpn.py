@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from models.ood_config import RcnnConfig
 from models.regions import (
-    best_of_each_group,
+    batched_nms_topk,
     cell_corners,
     decode,
     encode,
@@ -27,7 +27,7 @@ UNSCALED = (1.0, 1.0, 1.0, 1.0)
 NMS_IOU, POSITIVE_IOU, NEGATIVE_IOU = 0.7, 0.7, 0.3
 
 
-class Level(NamedTuple):
+class RPNOutputs(NamedTuple):
     anchors: Tensor  # (A, 4)
     logits: Tensor  # (B, A)
     deltas: Tensor  # (B, A, 4)
@@ -50,18 +50,18 @@ class RPN(nn.Module):
         half = torch.cat([half * 2**octave for octave in range(config.anchor_octaves)])
         self.register_buffer("extents", torch.cat([-half, half], 1), persistent=False)
 
-    def forward(self, maps: Sequence[Tensor]) -> list[Level]:
+    def forward(self, maps: Sequence[Tensor]) -> list[RPNOutputs]:
         levels = []
         for level, features in enumerate(with_coarser_levels(maps, self.config.levels)):
             stride = self.config.finest_stride << level
             anchors = cell_corners(features, stride)[:, None] + stride * self.extents
             outputs = self.outputs(self.conv(features).relu_()).permute(0, 2, 3, 1)
             outputs = outputs.reshape(len(features), -1, 5).float()
-            levels.append(Level(anchors.flatten(0, 1), outputs[..., 4], outputs[..., :4]))
+            levels.append(RPNOutputs(anchors.flatten(0, 1), outputs[..., 4], outputs[..., :4]))
         return levels
 
     @torch.no_grad()
-    def propose(self, levels: Sequence[Level], sizes: Tensor) -> list[Tensor]:
+    def propose(self, levels: Sequence[RPNOutputs], sizes: Tensor) -> list[Tensor]:
         """Each image's proposals, best first."""
         most = self.config.per_level if self.training else -(-self.config.per_level // 2)
         kept = (self.training and self.config.train_proposals) or self.config.proposals
@@ -79,10 +79,10 @@ class RPN(nn.Module):
             boxes, logits, groups, has_area(boxes), strict=True
         ):
             rest = own_logits[real], group[real], NMS_IOU, kept
-            proposals.append(own[real][best_of_each_group(own[real], *rest)])
+            proposals.append(own[real][batched_nms_topk(own[real], *rest)])
         return proposals
 
-    def losses(self, levels: Sequence[Level], boxes: Tensor) -> dict[str, Tensor]:
+    def losses(self, levels: Sequence[RPNOutputs], boxes: Tensor) -> dict[str, Tensor]:
         """`boxes` is (B, T, 4), with at least one slot, and zeros in the empty ones."""
         anchors = torch.cat([level.anchors for level in levels])
         logits = torch.cat([level.logits for level in levels], 1)

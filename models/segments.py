@@ -5,9 +5,9 @@ import torch
 from scipy import ndimage
 from scipy.special import expit
 
-from models.novelty import looks, surroundings
+from models.novelty import box_embedding, context_embedding
 from util.arrays import unit
-from util.boxes import suppress
+from util.boxes import nms_mask
 from util.structures import Array
 
 COMPONENTS = 48  # of the features; fewer make the clustering faster
@@ -53,7 +53,7 @@ def object_segments(features: Array) -> tuple[Array, Array]:
     boxes = np.concatenate([wholes * extent, boxes]).round()
     priors = np.concatenate([np.full(len(wholes), FOREGROUND_PRIOR), priors])
     cells = torch.from_numpy(features), torch.from_numpy(boxes).float()
-    likeness = (looks(*cells) * surroundings(*cells)).sum(1).numpy()
+    likeness = (box_embedding(*cells) * context_embedding(*cells)).sum(1).numpy()
     borders = (boxes == (0, 0, *extent[:2])).sum(1)
     scores = expit(3.3 - 6.7 * likeness + 0.5 * np.log(priors + 1e-6) - 0.5 * borders)
     order = np.argsort(-scores, kind="stable")
@@ -91,5 +91,5 @@ def _ward_segments(features: Array) -> tuple[Array, Array]:
     )
     solid = np.flatnonzero((size >= LEAST_FILL * sides.prod(1)) & (borders < 2))
     best = solid[np.argsort(-logits[solid], kind="stable")[: 4 * KEPT]]
-    best = best[suppress(boxes[best], 0.7)][:KEPT]
+    best = best[nms_mask(boxes[best], 0.7)][:KEPT]
     return boxes[best], expit(logits[best])

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from models.faster_rcnn import FasterRCNN
 from models.layers import Linear, by_rows
 from models.ood_config import RcnnConfig, SrVaeConfig, UncertaintyConfig
-from models.two_stage import Pass, TwoStage, energy_score
+from models.two_stage import RoIOutputs, TwoStage, energy_score
 from models.vos import UncertaintyLoss, watched_scores
 from util.batch import Batch
 
@@ -160,7 +160,9 @@ class Plugin(nn.Module):
     def enhance(self, maps: list[Tensor]) -> list[Tensor]:
         return list(map(self.structure, maps)) if self.structure else maps
 
-    def forward(self, host: TwoStage, run: Pass, progress: float, known: int) -> dict[str, Tensor]:
+    def forward(
+        self, host: TwoStage, run: RoIOutputs, progress: float, known: int
+    ) -> dict[str, Tensor]:
         """Eq. 8: L_in + λ·(L_dis + L_cycle) + τ·L_uncertainty. The first `known` classes have had
         box labels."""
         losses = dict(run.losses)
@@ -171,7 +173,7 @@ class Plugin(nn.Module):
         return losses
 
     def recurrent_losses(
-        self, recurrent: RecurrentVAE, host: TwoStage, run: Pass
+        self, recurrent: RecurrentVAE, host: TwoStage, run: RoIOutputs
     ) -> dict[str, Tensor]:
         """Eq. 4. The augmented features take half of the classification loss."""
         augmented, kl, deviation = recurrent(run.features)
@@ -185,7 +187,7 @@ class Plugin(nn.Module):
         }
 
     def outlier_losses(
-        self, generator: CycleVAE, host: TwoStage, run: Pass, progress: float, known: int
+        self, generator: CycleVAE, host: TwoStage, run: RoIOutputs, progress: float, known: int
     ) -> dict[str, Tensor]:
         dis = cycle = d = uncertainty = run.logits.new_zeros(())
         foreground = run.foreground
@@ -208,7 +210,7 @@ class Plugin(nn.Module):
 
 
 class SRVAE(FasterRCNN):
-    has_late_starters = True
+    find_unused_parameters = True
 
     def __init__(
         self, config: RcnnConfig, classes: int, uncertainty: UncertaintyConfig, own: SrVaeConfig

@@ -22,7 +22,7 @@ from models.layers import (
     feed_forward,
     fused_attention,
     in_float32,
-    logit,
+    inverse_sigmoid,
 )
 from models.ops.deform_attn import deform_attn
 
@@ -36,7 +36,7 @@ class Levels(NamedTuple):
     padding: Tensor | None  # (B, S)
 
 
-def sine_code(values: Tensor, channels: int) -> Tensor:
+def sine_embedding(values: Tensor, channels: int) -> Tensor:
     """(..., N) to (..., N·channels): sines and cosines in turn, of falling frequency."""
     steps = torch.arange(0, channels, 2, device=values.device, dtype=values.dtype)
     angles = values[..., None] * (2 * math.pi) / 10000 ** (steps / channels)
@@ -57,7 +57,7 @@ class DeformableAttention(nn.Module):
         self.output_proj = Linear(config.width, config.width)
 
     @torch.no_grad()
-    def start_as_star(self) -> None:
+    def reset_parameters(self) -> None:
         """Each head looks along its own direction, with equal weights."""
         heads, levels, points = self.layout
         angles = torch.arange(heads) * 2 * math.pi / heads
@@ -168,7 +168,7 @@ def _initialise(module: nn.Module) -> None:
             nn.init.xavier_uniform_(parameter)
     for part in module.modules():
         if isinstance(part, DeformableAttention):
-            part.start_as_star()
+            part.reset_parameters()
 
 
 class Encoder(nn.Module):
@@ -209,7 +209,7 @@ class Encoder(nn.Module):
         for index, image in enumerate(filled):
             down, along = image.cumsum(1), image.cumsum(2)
             y, x = (down - 0.5) / (down[:, -1:] + 1e-6), (along - 0.5) / (along[..., -1:] + 1e-6)
-            code = sine_code(torch.stack([y, x], -1), self.level_embed.shape[1] // 2)
+            code = sine_embedding(torch.stack([y, x], -1), self.level_embed.shape[1] // 2)
             codes.append(code.flatten(1, 2) + self.level_embed[index])
             cells = torch.ones_like(image[0])
             cells = torch.stack([cells.cumsum(1), cells.cumsum(0)], -1).flatten(0, 1) - 0.5
@@ -265,13 +265,13 @@ class AnchorDecoder(nn.Module):
         for index, (layer, box_head) in enumerate(zip(self.layers, self.bbox_embed, strict=True)):
             reference = anchors[:, :, None] * ratios  # (B, Q, L, 4)
             x, y, width, height = reference[:, :, 0].unbind(-1)
-            code = sine_code(torch.stack([y, x, width, height], -1), h.shape[-1] // 2)
+            code = sine_embedding(torch.stack([y, x, width, height], -1), h.shape[-1] // 2)
             position = self.ref_point_head(code)
             if index:
                 position = position * self.query_scale(h)
             h = layer(h, position, reference, visible, tokens, levels)
             queries.append(h)
-            boxes.append((box_head(h) + logit(anchors)).sigmoid())
+            boxes.append((box_head(h) + inverse_sigmoid(anchors)).sigmoid())
             anchors = boxes[-1].detach()
         return torch.stack(queries), torch.stack(boxes)
 
@@ -298,4 +298,6 @@ class PointDecoder(nn.Module):
             h = layer(h, position, reference, None, tokens, levels)
             layers.append(h)
         queries = torch.stack(layers)
-        return queries, (self.bbox_embed(queries) + F.pad(logit(points), (0, 2))).sigmoid()
+        return queries, (
+            self.bbox_embed(queries) + F.pad(inverse_sigmoid(points), (0, 2))
+        ).sigmoid()

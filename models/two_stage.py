@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from models.backbone import Backbone, Normalize, pad_to_multiple
 from models.layers import in_float32
 from models.ood_config import OodScore, RcnnConfig
-from models.regions import best_of_each_group, decode, encode, has_area, pool_regions, sample
+from models.regions import batched_nms_topk, decode, encode, has_area, pool_regions, sample
 from models.rpn import RPN
 from util.batch import Batch
 from util.box_ops import iou
@@ -25,7 +25,7 @@ from util.box_ops import iou
 FOREGROUND_IOU, MIN_SCORE, TOP_DETECTIONS = 0.5, 0.05, 100
 
 
-class Regions(NamedTuple):
+class SampledRoIs(NamedTuple):
     """The first stage's work in training: the maps, and the RoIs that it sampled."""
 
     maps: list[Tensor]  # F
@@ -36,7 +36,7 @@ class Regions(NamedTuple):
     losses: dict[str, Tensor]
 
 
-class Pass(NamedTuple):
+class RoIOutputs(NamedTuple):
     """A training pass, for the sampled RoIs."""
 
     maps: list[Tensor]
@@ -53,7 +53,7 @@ class Pass(NamedTuple):
         return self.labels < self.logits.shape[1] - 1
 
 
-class Found(NamedTuple):
+class RoIDetections(NamedTuple):
     """A batch's detections, image by image and best first, with all that a score may read."""
 
     rois: Tensor  # (N, 5): the image's index, and the refined box
@@ -63,9 +63,9 @@ class Found(NamedTuple):
     logits: Tensor  # (N, K), without background
     layers: list[Tensor]  # the pooled RoI (N, C, p, p), and both hidden layers' (N, D)
     stages: list[Tensor]  # the backbone's maps
-    taps: list[Tensor]  # its shortcut convolutions' maps
+    intermediates: list[Tensor]  # its shortcut convolutions' maps
 
-    def select(self, keep: Tensor) -> "Found":
+    def select(self, keep: Tensor) -> "RoIDetections":
         rows: dict[str, Any] = {name: getattr(self, name)[keep] for name in self._fields[:5]}
         return self._replace(layers=[layer[keep] for layer in self.layers], **rows)
 
@@ -78,7 +78,7 @@ def energy_score(foreground_logits: Tensor) -> Tensor:
     return logits.logsumexp(-1)
 
 
-def numbered(boxes: Sequence[Tensor]) -> Tensor:
+def boxes_to_rois(boxes: Sequence[Tensor]) -> Tensor:
     """Each image's (n, 4) boxes as (R, 5) RoIs."""
     return torch.cat([F.pad(own, (1, 0), value=image) for image, own in enumerate(boxes)])
 
@@ -116,9 +116,9 @@ class TwoStage(nn.Module):
                 groups.setdefault(rate, []).append(parameter)
         return [{"params": params, "rate": rate, "clip": False} for rate, params in groups.items()]
 
-    def stages(self, batch: Batch, taps: list[Tensor] | None = None) -> list[Tensor]:
+    def stages(self, batch: Batch, intermediates: list[Tensor] | None = None) -> list[Tensor]:
         pixels = pad_to_multiple(self.normalize(batch), self.backbone.strides[-1])
-        stages: list[Tensor] = self.backbone(pixels, taps, batch.own_sizes)
+        stages: list[Tensor] = self.backbone(pixels, intermediates, batch.unpadded_sizes)
         return stages
 
     def feature_maps(self, stages: Sequence[Tensor]) -> list[Tensor]:
@@ -162,15 +162,15 @@ class TwoStage(nn.Module):
         """Weighted losses by name."""
         return self.training_pass(batch).losses
 
-    def training_pass(self, batch: Batch) -> Pass:
+    def training_pass(self, batch: Batch) -> RoIOutputs:
         maps, enhanced, rois, labels, offsets, losses = self.regions(batch)
         pooled = self.pool(enhanced, rois)
         _, features = self.box_head(pooled)
         logits = self.classify(features)
         losses |= self.head_losses(features, logits, labels, offsets)
-        return Pass(maps, enhanced, rois, labels, pooled, features, logits, losses)
+        return RoIOutputs(maps, enhanced, rois, labels, pooled, features, logits, losses)
 
-    def regions(self, batch: Batch) -> Regions:
+    def regions(self, batch: Batch) -> SampledRoIs:
         maps = self.feature_maps(self.stages(batch))
         enhanced = self.enhance(maps)
         levels = self.rpn(enhanced)
@@ -180,7 +180,7 @@ class TwoStage(nn.Module):
         proposals = pad_sequence(self.rpn.propose(levels, batch.sizes), batch_first=True)
         rois, labels, wanted = self.sample_rois(torch.cat([proposals, boxes], 1), boxes, labels)
         offsets = encode(rois[:, 1:], wanted).where(labels[:, None] < self.classes, 0)
-        return Regions(maps, enhanced, rois, labels, offsets, losses)
+        return SampledRoIs(maps, enhanced, rois, labels, offsets, losses)
 
     def class_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(logits, labels, reduction="sum") / max(len(labels), 1)
@@ -212,13 +212,13 @@ class TwoStage(nn.Module):
 
     # Inference
 
-    def detect(self, batch: Batch) -> Found:
+    def detect(self, batch: Batch) -> RoIDetections:
         """A detection is a (RoI, class) pair that passes the lowest score, NMS and the cap."""
-        taps: list[Tensor] = []
-        stages = self.stages(batch, taps)
+        intermediates: list[Tensor] = []
+        stages = self.stages(batch, intermediates)
         maps = self.enhance(self.feature_maps(stages))
         proposals = self.rpn.propose(self.rpn(maps), batch.sizes)
-        rois = numbered(proposals)
+        rois = boxes_to_rois(proposals)
         pooled = self.pool(maps, rois)
         hidden, features = self.box_head(pooled)
         logits = self.classify(features)
@@ -231,9 +231,9 @@ class TwoStage(nn.Module):
             own = (candidates & (rois[:, :1] == image)).nonzero()
             rows, labels = own.unbind(1)
             rest = ranks[rows, labels], labels, self.config.nms_iou, TOP_DETECTIONS
-            pairs.append(own[best_of_each_group(boxes[rows, labels], *rest)])
+            pairs.append(own[batched_nms_topk(boxes[rows, labels], *rest)])
         rows, labels = torch.cat(pairs).unbind(1)
-        return Found(
+        return RoIDetections(
             torch.cat([rois[rows, :1], boxes[rows, labels]], 1),
             scores[rows, labels],
             labels,
@@ -241,13 +241,13 @@ class TwoStage(nn.Module):
             logits[rows, :-1],
             [layer[rows] for layer in (pooled, hidden, features)],
             stages,
-            taps,
+            intermediates,
         )
 
     @property
     def usable_scores(self) -> tuple[OodScore, ...]:
         return self.score_names
 
-    def ood_score(self, found: Found, name: OodScore) -> Tensor:
+    def ood_score(self, found: RoIDetections, name: OodScore) -> Tensor:
         """(N,), higher for in-distribution objects."""
         return energy_score(found.logits)

@@ -91,7 +91,7 @@ def _square_root(covariance: Tensor) -> Tensor:
 
 
 class VOS(FasterRCNN):
-    has_late_starters = True
+    find_unused_parameters = True
 
     def __init__(
         self, config: RcnnConfig, classes: int, uncertainty: UncertaintyConfig, own: BaselineConfig

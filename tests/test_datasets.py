@@ -28,7 +28,7 @@ from datasets.pseudo_labels import (
 )
 from datasets.scenes import cache as scenes
 from datasets.scenes.render import render
-from datasets.transforms import ImageConfig, draw_framing, fitted_size, for_training
+from datasets.transforms import ImageConfig, fitted_size, for_training, sample_augmentation
 from tests.conftest import golden, shared, voc_xml
 from util.errors import UserError
 from util.files import digest
@@ -222,7 +222,7 @@ def test_boxes_follow_the_pixels(tmp_path_factory, seed, zoom):
         boxed([(30, 20, 90, 70)], path, size=(260, 150)),
         ImageConfig(train_sides=(96, 128), zoom=zoom),
     )
-    example = for_training(sample, draw_framing(sample, config, np.random.default_rng(seed)))
+    example = for_training(sample, sample_augmentation(sample, config, np.random.default_rng(seed)))
     rows, columns = np.nonzero(example.pixels[..., 0] > 127)
     assert min(example.pixels.shape[:2]) in (96, 128)
     if len(rows):

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datasets.coco_classes import coco_classes
-from evaluation.display import worth_showing
-from evaluation.open_world import evaluate, intervals, judge, printf_round
+from evaluation.display import filter_detections
+from evaluation.open_world import evaluate, intervals, match_detections, printf_round
 from evaluation.published import TABLE_1
 from evaluation.tables import PAPER_COLUMNS, TITLES, paper_table, write_table
 from tests.conftest import golden
@@ -94,7 +94,7 @@ def test_verdicts_equal_a_plain_loop_despite_ties_and_repeats(seed):
         else:
             expected.append(((own.id, best) not in taken, (own.id, best) in taken))
             taken.add((own.id, best))
-    verdicts = judge(samples, found, 2, 3)
+    verdicts = match_detections(samples, found, 2, 3)
     assert list(zip(verdicts.true, verdicts.false, strict=True)) == expected
 
 
@@ -129,7 +129,7 @@ def test_an_unknown_on_a_known_object_is_shown_once_as_known():
         [3, 0.5, 30, 30, 40, 42],
         [3, 0.1, 60, 60, 70, 70],
     ]
-    assert worth_showing(detections(rows), 0.5, 0.3, 5).scores.tolist() == [0.9, 0.8, 0.6]
+    assert filter_detections(detections(rows), 0.5, 0.3, 5).scores.tolist() == [0.9, 0.8, 0.6]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import main_open_world
 from datasets import download
-from datasets.custom.dataset import OwnDataset
+from datasets.custom.dataset import CustomDataset
 from datasets.formats import coco
 from datasets.formats.voc import read_voc
 from datasets.scenes.cache import CLASSES, read_scenes
@@ -29,7 +29,7 @@ from engine.checks import check_images
 from engine.config.common import Machine
 from engine.infer import infer
 from engine.run import locked
-from engine.runtime import Hardware
+from engine.runtime import Runtime
 from evaluation.open_world import evaluate
 from evaluation.results import read_detections, write_detections
 from evaluation.staged import incremental_metrics
@@ -165,7 +165,7 @@ def test_damage_inside_a_jpeg_is_named_by_the_check_and_by_a_worker(tmp_path):
     with pytest.raises(UserError, match="a.jpg is not a readable image"):
         check_images(samples)
     with pytest.raises(UserError, match="^[^\n]*a.jpg is not a readable image[^\n]*$"):
-        infer(None, samples, ImageConfig(), Hardware(Machine("cpu", workers=1)), "")
+        infer(None, samples, ImageConfig(), Runtime(Machine("cpu", workers=1)), "")
 
 
 def test_a_run_is_not_reused_for_other_pseudo_labels(tmp_path, capsys):
@@ -205,7 +205,7 @@ def test_input_past_a_limit_is_refused_at_once(tmp_path):
     os.truncate(tmp_path / "huge.json", 5 * 10**9)
     with pytest.raises(UserError, match="huge.json is larger than 4 GB"):
         read_json(tmp_path / "huge.json")
-    limits = ("a.txt", read_lines, 100), ("a.yaml", OwnDataset, 1), ("a.xml", read_xml, 100)
+    limits = ("a.txt", read_lines, 100), ("a.yaml", CustomDataset, 1), ("a.xml", read_xml, 100)
     for name, reader, most in limits:
         (tmp_path / name).touch()
         os.truncate(tmp_path / name, most * 10**6 + 1)

@@ -9,7 +9,7 @@ from PIL import Image
 from engine.config.common import Machine
 from engine.config.open_world_presets import make_config
 from engine.open_world import geometry_maps as maps
-from engine.runtime import Hardware
+from engine.runtime import Runtime
 from models.geometry import load_estimator, normals_of, omnidata_estimator
 from tests.conftest import write_noise
 from util.errors import UserError
@@ -31,7 +31,7 @@ def pictures(tmp_path, **flags):
         write_noise(tmp_path / "a.jpg", np.random.default_rng(0))
     config = make_config({"benchmark": "mowod"} | flags, 1)
     samples = [Sample("a", tmp_path / "a.jpg", (64, 48))]
-    (picture,) = maps.cue_pictures(samples, config, Hardware(Machine("cpu")))
+    (picture,) = maps.cue_pictures(samples, config, Runtime(Machine("cpu")))
     return np.asarray(read_image(picture.path))
 
 

@@ -6,12 +6,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.commands import padding
-from datasets.loader import TrainingSteps, collate
+from datasets.loader import GroupedBatchSampler, collate
 from datasets.scenes.cache import read_scenes
 from datasets.transforms import ImageConfig
 from engine.config.common import Machine
-from engine.runtime import Hardware
-from engine.trainer import Optimisation
+from engine.runtime import Runtime
+from engine.trainer import Trainer
 from models import layers
 from models.criterion import relative_targets
 from models.denoising import noised_queries
@@ -55,12 +55,12 @@ def test_only_the_matcher_waits_for_the_device(flags, waits, monkeypatch):
 
 def test_the_work_of_a_step_does_not_grow_with_its_boxes(monkeypatch):
     model, config = tiny(**PAPER)
-    optimisation = Optimisation(model, config.train, Hardware(Machine("cpu", "fp32")))
-    assert optimisation.optimizer.defaults["fused"] and padded_batch().images.dtype == torch.uint8
+    trainer = Trainer(model, config.train, Runtime(Machine("cpu", "fp32")))
+    assert trainer.optimizer.defaults["fused"] and padded_batch().images.dtype == torch.uint8
 
     def calls(count):
         with torch.profiler.profile() as profile:
-            optimisation.step([padded_batch(count)], Step())
+            trainer.step([padded_batch(count)], Step())
         return sum(event.cpu_parent is None for event in profile.events())
 
     monkeypatch.setattr(layers, "LARGE_PRODUCT", 2**60)  # a CPU's own choice of kernel, by size
@@ -84,6 +84,6 @@ def test_steps_need_little_padding_and_an_epoch_has_every_image_once():
     (row,) = padding(None)
     assert row.ours < 10 and row.theirs > 30
     samples = read_scenes("train", 48)
-    steps = TrainingSteps(samples, ImageConfig(), 6, 6, 0)
+    steps = GroupedBatchSampler(samples, ImageConfig(), 6, 6, 0)
     epochs = [[s.id for n in range(e, e + 8) for s, _ in steps.images(n)] for e in (0, 8)]
     assert epochs[0] != epochs[1] and np.all(np.sort(epochs) == [s.id for s in samples])

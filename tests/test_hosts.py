@@ -29,9 +29,9 @@ from engine.build import build_host
 from engine.config.common import Machine
 from engine.config.ood_presets import make_ood_config
 from engine.ood import stages
-from engine.ood.iod import Stores, newest
-from engine.runtime import Hardware
-from engine.trainer import Optimisation
+from engine.ood.iod import WarpStep, newest
+from engine.runtime import Runtime
+from engine.trainer import Trainer
 from evaluation.coco import ap50_by_class
 from evaluation.staged import incremental_metrics, published_table
 from models.iod import logit_distillation
@@ -56,7 +56,7 @@ from util.structures import Detections, Sample
 
 FEW = ["--max-images=8", "--max-steps=2", "--batch-size=4", "--warmup=0"]
 IOD, OCA = "scenes-6+4", "scenes-open-vocabulary"
-CPU = Hardware(Machine("cpu", "fp32"))
+CPU = Runtime(Machine("cpu", "fp32"))
 COCO_CLASSES = staged_classes("coco-open-vocabulary")
 
 
@@ -141,7 +141,7 @@ def test_stage_2_weighs_its_losses_and_later_classes_are_masked():
         torch.manual_seed(0)
         return {name: value.item() for name, value in model(batch_of(2)).items()}
 
-    model.enter(2)
+    model.set_stage(2)
     alone = losses()
     model.keep_teacher()
     expected = alone | {name: 0.8 * alone[name] for name in ("class", "box")}
@@ -155,15 +155,15 @@ def test_stage_2_weighs_its_losses_and_later_classes_are_masked():
 def test_task_steps_leave_the_warp_layer_and_warp_steps_move_it_alone():
     model, config = host(IOD, warp_every=2, stored_images=2, second_warmup=0)
     samples = StagedBenchmark(FolderConfig(IOD, max_images=12)).train(2)
-    model.enter(2)
-    stores = Stores(model, [], config, CPU)
+    model.set_stage(2)
+    stores = WarpStep(model, [], config, CPU)
 
     def moved(work):
         before = {name: weights.clone() for name, weights in model.named_parameters()}
         work()
         return {n for n, weights in model.named_parameters() if not torch.equal(weights, before[n])}
 
-    task = Optimisation(model, config.train_second, CPU, stores)
+    task = Trainer(model, config.train_second, CPU, stores)
     changed = moved(lambda: task.step([batch_of(2)], Step(0, samples=samples)))
     assert "head.2.conv2.weight" in changed and "head.2.conv3.weight" not in changed
     assert moved(lambda: stores([], Step(1, samples=samples))) == {"head.2.conv3.weight"}
@@ -236,7 +236,7 @@ def test_only_base_logits_learn_from_boxes_and_logits_follow_their_vectors():
 def test_regions_and_tags_are_no_boxes_and_captions_train_no_rpn():
     model, batch = host(OCA, method="plain")[0], batch_of(3)
     model.region_embeddings = torch.randn(1, 8)
-    model.enter(3)
+    model.set_stage(3)
     batch.targets.labels[0, 1:] = torch.tensor([FIRST_TAG + 9, FIRST_REGION])
     assert set(model(batch._replace(captioned=True))) == {"pis", "rkd_l1", "rkd_irm"}
     losses = []
@@ -499,7 +499,7 @@ def test_a_stage_1_folder_starts_the_later_stages(runs, tmp_path, capsys):
 def test_stopped_after_every_step_it_ends_as_an_unbroken_run(
     runs, tmp_path, monkeypatch, name, flags
 ):
-    step, done = Optimisation.step, []
+    step, done = Trainer.step, []
 
     def once(self, *arguments):
         if done:
@@ -507,7 +507,7 @@ def test_stopped_after_every_step_it_ends_as_an_unbroken_run(
         done.append(1)
         return step(self, *arguments)
 
-    monkeypatch.setattr(Optimisation, "step", once)
+    monkeypatch.setattr(Trainer, "step", once)
     for _ in range(6):
         done.clear()
         try:

@@ -7,7 +7,7 @@ import torch
 from scipy.spatial.distance import cdist
 from torchvision.ops import batched_nms
 
-from datasets.loader import TrainingSteps, collate, load_step
+from datasets.loader import GroupedBatchSampler, collate, load_step
 from datasets.pseudo_labels import Proposals
 from datasets.scenes.cache import CLASSES, read_scenes
 from datasets.transforms import Example, for_inference
@@ -18,9 +18,15 @@ from engine.feature_cache import FeatureCache
 from engine.muon import Muon, orthogonalised
 from engine.open_world.pseudo_labels import for_uniform_images
 from models.criterion import relative_targets
-from models.dense import distinct
+from models.dense import cluster_nms
 from models.dinov2 import PatchFeatures
-from models.novelty import ClassDistance, looks, strangeness, surroundings, unknown_score
+from models.novelty import (
+    ClassDistance,
+    box_embedding,
+    context_embedding,
+    novelty_features,
+    unknown_score,
+)
 from models.segments import object_segments
 from tests.conftest import QUICK, ood, open_world, read, same_weights
 from tests.test_export import compare
@@ -66,7 +72,7 @@ def test_the_cache_keeps_its_budget_and_mends_a_cut_file(tmp_path, monkeypatch):
 
 def test_views_repeat_across_seeds_and_the_first_is_the_test_image():
     (sample,) = read_scenes("train", 1)
-    steps = [TrainingSteps([sample], LAPTOP_IMAGES, 1, 1, seed) for seed in (1, 2)]
+    steps = [GroupedBatchSampler([sample], LAPTOP_IMAGES, 1, 1, seed) for seed in (1, 2)]
     first, second = (
         {load_step(own.orders(n))[0].images.numpy().tobytes() for n in range(40)} for own in steps
     )
@@ -102,7 +108,7 @@ def test_distinct_is_nms_within_each_group():
         torch.rand(80),
         torch.randint(2, (80,)),
     )
-    rows, kept = distinct(corners[None], scores[None], 0.4, 80, groups[None])
+    rows, kept = cluster_nms(corners[None], scores[None], 0.4, 80, groups[None])
     expected = batched_nms(corners, scores, groups, 0.4)
     assert rows[kept > 0].tolist() == expected.tolist() and len(expected) < 70
 
@@ -111,9 +117,11 @@ def test_looks_and_distances_by_hand():
     torch.manual_seed(0)
     features, unit = torch.randn(30, 40, 6), lambda x: (x / x.norm())[None]
     box = torch.tensor([[8.5, 9.5, 18.5, 19.5]])
-    torch.testing.assert_close(looks(features, box), unit(features[11:18, 10:17].sum((0, 1))))
+    torch.testing.assert_close(
+        box_embedding(features, box), unit(features[11:18, 10:17].sum((0, 1)))
+    )
     ring = features[8:22, 7:21].sum((0, 1)) - features[10:20, 9:19].sum((0, 1))
-    torch.testing.assert_close(surroundings(features, box + 0.5), unit(ring))
+    torch.testing.assert_close(context_embedding(features, box + 0.5), unit(ring))
 
     points, labels = 50 * torch.randn(600, 6) @ torch.randn(6, 6), torch.arange(600) % 2
     (distance := ClassDistance(3, 6)).fit(points + 90 * labels[:, None], labels)
@@ -185,7 +193,7 @@ def test_a_well_placed_box_outranks_background_however_far_that_looks():
     features = -torch.ones(20, 20, 8)  # the opposite of the known class
     features[2:9, 2:9] = 1 + torch.eye(8)[0]
     boxes = torch.tensor([[2.0, 2, 9, 9], [14, 14, 16, 16]])
-    strange, fit = strangeness(distance, features, boxes), torch.tensor([0.8, 0.3])
+    strange, fit = novelty_features(distance, features, boxes), torch.tensor([0.8, 0.3])
     strange[:, 1] = 0.85  # in a uniform image, everything is like its surroundings
     cell, background = unknown_score(strange, fit, fit, torch.zeros(2)) ** 3
     assert cell > 5 * background

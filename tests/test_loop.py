@@ -16,13 +16,13 @@ from playwright.sync_api import sync_playwright
 import main_open_world
 import oddspot
 import predict
-from datasets.custom.dataset import OwnDataset
+from datasets.custom.dataset import CustomDataset
 from datasets.scenes.cache import CLASSES, read_scenes
 from engine.build import build_model
 from engine.checkpoint import load_checkpoint
 from engine.deploy import discover
 from engine.open_world import teach
-from engine.open_world.new_classes import grown
+from engine.open_world.new_classes import expand_class_heads
 from tests.conftest import ROOT, error_of, open_world, read, same_weights, stamps
 from tests.test_own_datasets import write_coco, write_voc
 from util.arrays import unit
@@ -159,7 +159,7 @@ def test_the_page_from_opening_it_to_the_saved_file(tmp_path):
         assert page.title() == "Unknown objects" and not errors and len(requests) == 1
         dropped = dropped.get_attribute("title")
 
-    dataset = OwnDataset(tmp_path / "elsewhere/named.json", needs_test=False)
+    dataset = CustomDataset(tmp_path / "elsewhere/named.json", needs_test=False)
     assert dataset.classes.names == ("Bolt", HOSTILE)
     saved = {int(s.boxes[0, 0]): (s.labels[0], str(s.path)) for s in dataset.splits["train"]}
     expected = {row: (row // 5 % 2, str(tmp_path / f"{HOSTILE}{row}.png")) for row in range(15)}
@@ -200,7 +200,7 @@ def test_known_objects_are_labelled_in_the_lesson_and_an_interruption_changes_no
         return fit(model, samples, *rest)
 
     seen, fit, stops = {}, teach.fit, [True, False]
-    monkeypatch.setattr(teach, "shown", confident)
+    monkeypatch.setattr(teach, "postprocess", confident)
     monkeypatch.setattr(teach, "fit", spy)
     flags = ["--teach", lesson(tmp_path, "bolt"), "--checkpoint", trained / "task1", "--output"]
     open_world(*flags, tmp_path / "whole")
@@ -242,7 +242,7 @@ def test_a_grown_model_scores_the_old_classes_as_before(trained):
     ]
     queries, boxes = torch.randn(1, 1, 5, 64), torch.rand(1, 1, 5, 4)
     for model in models:
-        grown(start, model).fill(model)
+        expand_class_heads(start, model).load_into(model)
     old, new = (model.confidence(model.heads(queries, boxes)) for model in models)
     torch.testing.assert_close(new[..., [*range(6), -1]], old)
 

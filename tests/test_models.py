@@ -16,8 +16,8 @@ from engine.config.common import Machine
 from engine.config.ood_presets import make_ood_config
 from engine.config.open_world_presets import make_config
 from engine.open_world.exemplars import extremes, object_scores
-from engine.runtime import Hardware
-from engine.trainer import Optimisation
+from engine.runtime import Runtime
+from engine.trainer import Trainer
 from models.backbone import RGB_STATISTICS, build_backbone
 from models.criterion import Goals, relative_targets
 from models.denoising import noised_queries
@@ -26,7 +26,7 @@ from models.pretrained import load_pretrained
 from models.proposals import ProposalNetwork, centerness
 from models.regions import decode, encode, sample
 from util.batch import Step
-from util.box_ops import giou, to_corners
+from util.box_ops import box_cxcywh_to_xyxy, giou
 from util.errors import UserError
 from util.structures import Sample
 
@@ -71,7 +71,7 @@ def test_a_step_in_16_bits_is_close_to_one_in_32(precision):
     losses = []
     for chosen in ("fp32", precision):
         model, config = tiny(encoder_layers=1, denoising_groups=0)
-        step = Optimisation(model, config.train, Hardware(Machine("cpu", chosen))).step
+        step = Trainer(model, config.train, Runtime(Machine("cpu", chosen))).step
         losses.append(float(sum(step([collate(examples(2, 3))], Step()).values())))
     assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.03)
 
@@ -84,10 +84,10 @@ def test_detached_objectness_changes_nothing_else():
     )
     before = with_it.objectness_embed[0].last.bias.clone()
     for model in (with_it, without):
-        optimisation = Optimisation(model, config.train, Hardware(Machine("cpu")))
+        trainer = Trainer(model, config.train, Runtime(Machine("cpu")))
         for step in range(2):
             torch.manual_seed(step)
-            optimisation.step([collate(examples(2, 3))], Step())
+            trainer.step([collate(examples(2, 3))], Step())
     assert all(
         torch.equal(value, with_it.state_dict()[k]) for k, value in without.state_dict().items()
     )
@@ -99,7 +99,7 @@ def test_detached_objectness_changes_nothing_else():
 def test_denoising_is_divided_by_the_whole_step_unless_the_recipe_says_otherwise(local):
     model, _ = tiny(local_denoising_divisor=local, label_noise=0, box_noise=0)
     batch = collate(examples(2, 1))
-    alone, shared = (model(batch._replace(target_share=torch.tensor(n))) for n in (3, 6))
+    alone, shared = (model(batch._replace(num_boxes=torch.tensor(n))) for n in (3, 6))
     for name, loss in alone.items():
         ratio = 1 if local and name.startswith("denoising") else 2
         torch.testing.assert_close(loss, ratio * shared[name])
@@ -196,7 +196,9 @@ def test_exemplars_are_each_new_classs_extremes():
 
 def test_giou_is_torchvisions():
     boxes = torch.rand(9, 4) + 0.01
-    expected = torchvision.ops.generalized_box_iou(to_corners(boxes), to_corners(boxes))
+    expected = torchvision.ops.generalized_box_iou(
+        box_cxcywh_to_xyxy(boxes), box_cxcywh_to_xyxy(boxes)
+    )
     torch.testing.assert_close(giou(boxes[:, None], boxes[None]), expected)
 
 

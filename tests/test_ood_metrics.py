@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evaluation.ood import Detected, evaluate_ood
-from evaluation.roc import Scores, Separation, acceptance_cut, with_intervals
+from evaluation.roc import RocMetrics, Scores, threshold_at_95_tpr, with_intervals
 from tests.conftest import golden
 from util.structures import ClassSplit, OodDetections, Sample
 
@@ -16,7 +16,7 @@ CLASSES = ClassSplit(("a", "b", "c", "never"), ("a", "b", "c", "never"), (4,))
 def separation(inliers, outliers):
     images = np.arange(len(inliers) + len(outliers))
     first, second = np.array(inliers, float), np.array(outliers, float)
-    return Separation(Scores(first, images[: len(first)]), Scores(second, images[len(first) :]))
+    return RocMetrics(Scores(first, images[: len(first)]), Scores(second, images[len(first) :]))
 
 
 def test_the_golden_cases():
@@ -24,7 +24,7 @@ def test_the_golden_cases():
     assert len(cases) > 10
     for case in cases:
         found = separation(case["id_scores"], case["ood_scores"]).metrics()
-        gamma = acceptance_cut(np.array(case["id_scores"]))
+        gamma = threshold_at_95_tpr(np.array(case["id_scores"]))
         found["fpr95_strict"] = 100 * np.mean(np.array(case["ood_scores"]) >= gamma)
         assert found == pytest.approx({k: 100 * case[k] for k in found}, abs=1e-7), case["name"]
 

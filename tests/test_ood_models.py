@@ -22,9 +22,9 @@ from datasets.transforms import Example
 from engine.build import build_ood_model
 from engine.config.common import Machine
 from engine.config.ood_presets import make_ood_config
-from engine.runtime import Hardware
-from engine.train import rate_factor
-from engine.trainer import Optimisation
+from engine.runtime import Runtime
+from engine.train import lr_factor
+from engine.trainer import Trainer
 from models import ood_scores, sr_vae
 from models.gan import Adversary, uniformity_loss
 from models.ood_baselines import contrastive_loss
@@ -162,9 +162,7 @@ def test_a_quarter_of_the_rois_are_foreground_and_true_boxes_are_among_them():
 def test_the_protocols_schedules():
     for benchmark, steps, drop in (("voc", 18000, 12000), ("bdd", 90000, 60000)):
         config = make_ood_config({"benchmark": benchmark})
-        rates = [
-            rate_factor(config.train, s, 7, steps) for s in (0, 100, drop - 1, drop, steps - 1)
-        ]
+        rates = [lr_factor(config.train, s, 7, steps) for s in (0, 100, drop - 1, drop, steps - 1)]
         assert (config.train.steps, rates) == (steps, pytest.approx([0.001, 1, 1, 0.1, 0.01]))
         assert (drop - 1) / steps < config.uncertainty.uncertainty_start <= drop / steps
     assert make_ood_config({"benchmark": "voc", "steps": 900}).train.lr_drops == (600, 800)
@@ -175,16 +173,16 @@ def test_the_protocols_schedules():
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_steps_on_objects_and_on_none_and_detects(method, precision):
-    model, hardware = model_of(method), Hardware(Machine("cpu", precision))
+    model, runtime = model_of(method), Runtime(Machine("cpu", precision))
     before = Adversary(model) if method == "gan" else None
-    optimisation = Optimisation(model, config_of(method).train, hardware, before)
+    trainer = Trainer(model, config_of(method).train, runtime, before)
     names = set()
     for batch, progress in ((batch_of(3, 2), 0), (batch_of(3, 2), 0.9), (batch_of(0, 0), 0.9)):
-        losses = optimisation.step([batch], Step(progress=progress))
+        losses = trainer.step([batch], Step(progress=progress))
         assert torch.stack(list(losses.values())).isfinite().all()
         names.add(tuple(losses))
     assert len(names) == 1
-    with torch.no_grad(), hardware.autocast():
+    with torch.no_grad(), runtime.autocast():
         for batch in (batch_of(0, 0), batch_of(0, size=(1, 1))):
             found = model.eval().detect(batch)
             assert found.logits.dtype == torch.float32
@@ -351,7 +349,7 @@ def test_vos_survives_dead_weights_and_a_singular_covariance():
 
 def test_generalized_odin_scores_by_cosine_and_spares_its_weights_the_decay():
     model = model_of("generalized_odin")
-    optimizer = Optimisation(model, config_of("plain").train, Hardware(Machine("cpu"))).optimizer
+    optimizer = Trainer(model, config_of("plain").train, Runtime(Machine("cpu"))).optimizer
     (spared,) = [group["params"] for group in optimizer.param_groups if not group["weight_decay"]]
     assert len(spared) == 1 and spared[0] is model.classifier.weight
     found = model.eval().detect(batch_of(0))
@@ -446,21 +444,23 @@ def test_gram_against_the_matrices_themselves():
 
 def test_safe_pools_the_four_shortcuts_and_attacks_by_one_step(monkeypatch):
     model = model_of("plain", backbone="resnet50").eval()
-    batch, taps, box = batch_of(2), [], torch.tensor([[0.0, 32, 0, 96, 64]])
+    batch, intermediates, box = batch_of(2), [], torch.tensor([[0.0, 32, 0, 96, 64]])
     with torch.no_grad():
-        stages = model.stages(batch, taps)
+        stages = model.stages(batch, intermediates)
         body = model.backbone.body
         stem = body.maxpool(body.bn1(body.conv1(model.normalize(batch))).relu())
         inputs = zip(model.backbone.stages, [stem, *stages[:3]], strict=True)
         shortcuts = [stage[0].downsample(x) for stage, x in inputs]
         expected = torch.cat([x[..., x.shape[3] // 3 :].mean((2, 3)) for x in shortcuts], 1)
-        torch.testing.assert_close(model.safe_features(taps, box), expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            model.safe_features(intermediates, box), expected, atol=1e-4, rtol=1e-4
+        )
     assert expected.shape == (1, 3840)
 
     model, seen = model_of("plain").eval(), []
     model.normalize.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].images))
     with torch.no_grad():
-        model.attacked_taps(batch)
+        model.attacked_intermediates(batch)
     change = (seen[-1] - batch.images).detach()
     assert change.abs().max() == change.abs().median() == 8 and 0 <= seen[-1].min() < 1
     assert seen[-1].max() == 255

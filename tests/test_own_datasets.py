@@ -13,7 +13,7 @@ import main_open_world
 import oddspot
 import score
 from datasets.benchmark import benchmark_name
-from datasets.custom.dataset import OwnDataset
+from datasets.custom.dataset import CustomDataset
 from engine.build import build_model
 from engine.checkpoint import load_checkpoint
 from engine.config.open_world_presets import make_config
@@ -85,7 +85,7 @@ def write_yolo(root, images="images", labels="labels", boxes=BOXES):
 
 
 def objects_of(path, split="train"):
-    dataset = OwnDataset(path, needs_test=False)
+    dataset = CustomDataset(path, needs_test=False)
     return {
         sample.id: [
             (dataset.classes.name(label).lower(), tuple(box.round(6)))
@@ -163,18 +163,20 @@ def test_every_format_gives_the_same_objects(tmp_path, make):
     ],
 )
 def test_real_exports_train_unedited(tmp_path, path, splits, some_class):
-    dataset = OwnDataset(path := shared(f"data/exports/{path}"))
+    dataset = CustomDataset(path := shared(f"data/exports/{path}"))
     assert set(dataset.splits) == splits and "pieces" not in dataset.classes.names
     assert some_class in (*dataset.classes.names, None)
     whole = next(p for p in (path, *path.parents) if p.parent.name == "exports")
-    assert OwnDataset(whole).classes == dataset.classes and benchmark_name(str(path)) == whole.name
+    assert (
+        CustomDataset(whole).classes == dataset.classes and benchmark_name(str(path)) == whole.name
+    )
     open_world("--benchmark", path, *TINY, "--output", tmp_path)
     assert read(tmp_path / "task1/metrics.json")["images"] == len(dataset.splits["test"])
 
 
 def test_splits_are_honoured_and_never_overlap(tmp_path):
     root = write_voc(tmp_path / "voc")
-    assert [len(own) for own in OwnDataset(root).splits.values()] == [3, 1]
+    assert [len(own) for own in CustomDataset(root).splits.values()] == [3, 1]
     (root / "ImageSets/Main").mkdir(parents=True)
     (root / "ImageSets/Main/train.txt").write_bytes(b"\xef\xbb\xbf000005\r\n\r\n1234\r\n000005\r\n")
     (root / "ImageSets/Main/val.txt").write_text("cam0_0001\n000005")
@@ -191,14 +193,16 @@ def test_splits_are_honoured_and_never_overlap(tmp_path):
 def test_a_rare_class_is_never_held_out_and_a_wrong_picture_never_taken(tmp_path):
     for rare in "abcde":
         boxes = {stem: [("cat" if stem == rare else "dog", (1, 1, 9, 9))] for stem in "abcde"}
-        assert OwnDataset(write_coco(tmp_path / "a.json", boxes)).classes.task_sizes == (2, 0)
+        assert CustomDataset(write_coco(tmp_path / "a.json", boxes)).classes.task_sizes == (2, 0)
     content = read(tmp_path / "a.json")
     for image in content["images"]:
         image["file_name"] = f"/gone/{image['id']}/a.jpg"
     (tmp_path / "a.json").write_text(json.dumps(content))
     with pytest.raises(UserError, match="only one image of that name"):
-        OwnDataset(tmp_path / "a.json")
-    samples = OwnDataset(in_subfolders(write_voc(tmp_path / "voc")), False, False).splits["train"]
+        CustomDataset(tmp_path / "a.json")
+    samples = CustomDataset(in_subfolders(write_voc(tmp_path / "voc")), False, False).splits[
+        "train"
+    ]
     assert {sample.path.parent.name for sample in samples} == {"train"}
 
 
@@ -207,14 +211,14 @@ def test_a_pose_gives_its_box_and_an_unlabelled_test_folder_is_left_out(tmp_path
     write_noise(tmp_path / "more/a.png", np.random.default_rng(0))
     path = described(tmp_path / "data.yaml", "train: images\ntest: more\nkpt_shape: [2, 3]")
     assert objects_of(path)["1234"] == [("dog", (24, 12, 40, 36))]
-    assert list(OwnDataset(path, needs_test=False).splits) == ["train"]
+    assert list(CustomDataset(path, needs_test=False).splits) == ["train"]
 
 
 def test_faulty_boxes_are_mended_or_dropped_and_counted(tmp_path):
     boxes = [(5, 5, 5, 20), (70, 50, 90, 60), (30, 40, 10, 20), (-8, 10, 20, 99)]
     path = write_coco(tmp_path / "a.json", {"a": [("dog", box) for box in boxes]})
     assert objects_of(path) == {"a": [("dog", (10, 20, 30, 40)), ("dog", (0, 10, 20, 48))]}
-    summary = OwnDataset(path, needs_test=False).summary()
+    summary = CustomDataset(path, needs_test=False).summary()
     assert "dropped 2 boxes" in summary and "a.jpg" in summary
 
 
@@ -225,7 +229,7 @@ def test_a_phone_photo_is_read_the_way_that_its_boxes_were_drawn(tmp_path):
         exif[0x0112] = orientation
         Image.fromarray(pixels).save(tmp_path / "a.png", exif=exif)
         (tmp_path / "a.xml").write_text(voc_xml([("dog", (1, 1, 12.5, 20))], size))
-        (sample,) = OwnDataset(tmp_path, needs_test=False).splits["train"]
+        (sample,) = CustomDataset(tmp_path, needs_test=False).splits["train"]
         assert np.array_equal(read_image(sample.path, sample.size), np.rot90(pixels, turns))
 
 
@@ -259,7 +263,7 @@ def test_a_wrong_description_is_named(tmp_path, capsys, text, expected):
 def test_a_wrong_yolo_line_is_named(tmp_path, line, expected):
     (write_yolo(tmp_path) / "labels/1234.txt").write_text(line)
     with pytest.raises(UserError, match=f"1234.txt .*{expected}"):
-        OwnDataset(tmp_path)
+        CustomDataset(tmp_path)
 
 
 def test_names_and_ids_come_back_unchanged_and_the_empty_parent_is_no_class(tmp_path, capsys):

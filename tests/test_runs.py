@@ -26,8 +26,8 @@ from engine.checkpoint import load_checkpoint
 from engine.config.common import Schedule
 from engine.config.open_world_presets import make_config
 from engine.open_world import task as stages
-from engine.train import rate_factor
-from engine.trainer import Optimisation
+from engine.train import lr_factor
+from engine.trainer import Trainer
 from tests.conftest import (
     QUICK,
     ROOT,
@@ -327,7 +327,7 @@ def test_an_image_is_detected_alike_alone_and_beside_a_larger_one(downloads, tmp
 
 def test_a_full_disk_and_a_nan_keep_the_last_checkpoint(tmp_path, monkeypatch, capsys):
     flags = [*SCENES, "--cue=none", "--save-every=0", "--log-every=1", "--output", tmp_path]
-    saved, fsync, step = tmp_path / "task1/stages/train.pt", os.fsync, Optimisation.step
+    saved, fsync, step = tmp_path / "task1/stages/train.pt", os.fsync, Trainer.step
 
     def full(descriptor):
         if saved.exists():
@@ -342,7 +342,7 @@ def test_a_full_disk_and_a_nan_keep_the_last_checkpoint(tmp_path, monkeypatch, c
         patch.setattr(os, "fsync", full)
         assert f"cannot write {saved} (No space left" in refusal(capsys, *flags)
     with monkeypatch.context() as patch:
-        patch.setattr(Optimisation, "step", poisoned)
+        patch.setattr(Trainer, "step", poisoned)
         assert (
             "superclass loss is not finite at step 2 of stage train, on images train_0"
             in refusal(capsys, *flags)
@@ -441,7 +441,7 @@ def test_the_papers_schedule():
     for benchmark, epochs in (("mowod", 30), ("sowod", 20)):
         schedule = make_config({"benchmark": benchmark}, 1).train
         factors = [
-            rate_factor(schedule, 10 * epoch, 10, 300) for epoch in range(int(schedule.epochs))
+            lr_factor(schedule, 10 * epoch, 10, 300) for epoch in range(int(schedule.epochs))
         ]
         assert factors == [1] * 17 + [0.1] * (epochs - 17)
     shorter = make_config({"benchmark": "mowod", "epochs": 3}, 2)

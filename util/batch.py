@@ -21,11 +21,11 @@ class Targets(NamedTuple):
 class Batch(NamedTuple):
     images: Tensor  # (B, H, W, 3) uint8, padded at the bottom and right
     sizes: Tensor  # (B, 2), width and height before padding
-    own_sizes: list[list[int]] | None  # the same on the host; None if no image is padded
+    unpadded_sizes: list[list[int]] | None  # the same on the host; None if no image is padded
     targets: Targets
     # This batch's share of the targets of the whole step, over all processes and accumulated
     # batches. Dividing losses by it makes the update independent of how a step is split.
-    target_share: Tensor | None = None
+    num_boxes: Tensor | None = None
     share: float = 1.0  # of the step's loss
     captioned: bool = False  # its images have tags in place of true boxes
     progress: float = 0.0  # the share of the stage's steps that are done
@@ -33,7 +33,7 @@ class Batch(NamedTuple):
 
     @property
     def padded(self) -> bool:
-        return self.own_sizes is not None
+        return self.unpadded_sizes is not None
 
     def to(self, device: torch.device) -> "Batch":
         return self._replace(
@@ -48,5 +48,5 @@ class Step(NamedTuple):
 
     number: int = 0
     progress: float = 0.0  # the share of its steps that are done
-    rate_factor: float = 1.0
+    lr_factor: float = 1.0
     samples: Sequence[Sample] = ()  # of this step, over all processes

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 
-def to_corners(boxes: Tensor) -> Tensor:
+def box_cxcywh_to_xyxy(boxes: Tensor) -> Tensor:
     centre, size = boxes.chunk(2, -1)
     return torch.cat([centre - size / 2, centre + size / 2], -1)
 
 
-def to_centres(corners: Tensor) -> Tensor:
+def box_xyxy_to_cxcywh(corners: Tensor) -> Tensor:
     low, high = corners.chunk(2, -1)
     return torch.cat([(low + high) / 2, high - low], -1)
 
@@ -20,7 +20,10 @@ def giou(first: Tensor, second: Tensor) -> Tensor:
     def area(sides: Tensor) -> Tensor:
         return sides[..., 0] * sides[..., 1]
 
-    (low1, high1), (low2, high2) = to_corners(first).chunk(2, -1), to_corners(second).chunk(2, -1)
+    (low1, high1), (low2, high2) = (
+        box_cxcywh_to_xyxy(first).chunk(2, -1),
+        box_cxcywh_to_xyxy(second).chunk(2, -1),
+    )
     shared = area((torch.minimum(high1, high2) - torch.maximum(low1, low2)).clamp(min=0))
     union = area(first[..., 2:]) + area(second[..., 2:]) - shared
     hull = area(torch.maximum(high1, high2) - torch.minimum(low1, low2))

@@ -24,7 +24,7 @@ def iou(first: Array, second: Array, inclusive: bool = False) -> Array:
     return np.asarray(shared / np.maximum(union, 1e-12))
 
 
-def share_inside(parts: Array, wholes: Array) -> Array:
+def ioa(parts: Array, wholes: Array) -> Array:
     """How much of each part's area lies in a whole, for boxes that broadcast together."""
     shared = np.minimum(parts[..., 2:], wholes[..., 2:]) - np.maximum(
         parts[..., :2], wholes[..., :2]
@@ -53,7 +53,7 @@ def overlapping_pairs(
     return row, other, overlap
 
 
-def suppress(boxes: Array, max_iou: float, protected: int = 0) -> Array:
+def nms_mask(boxes: Array, max_iou: float, protected: int = 0) -> Array:
     """Greedy NMS over boxes in order of priority, as a mask. The first `protected` always stay."""
     overlaps = np.triu(iou(boxes[:, None], boxes[None]) > max_iou, 1)
     overlaps[:, :protected] = False
@@ -64,11 +64,11 @@ def suppress(boxes: Array, max_iou: float, protected: int = 0) -> Array:
     return keep
 
 
-def corners(xywh: Array) -> Array:
+def xywh_to_xyxy(xywh: Array) -> Array:
     return np.concatenate([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]], 1)
 
 
-def corner_and_size(boxes: Array) -> Array:
+def xyxy_to_xywh(boxes: Array) -> Array:
     return np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], 1)
 
 

@@ -19,7 +19,7 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def my_rank() -> int:
+def get_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
@@ -46,14 +46,14 @@ def barrier() -> None:
         dist.barrier()
 
 
-def total(tensor: Tensor, operation: Literal["sum", "min", "max"] = "sum") -> Tensor:
+def all_reduce(tensor: Tensor, operation: Literal["sum", "min", "max"] = "sum") -> Tensor:
     """Combine over the processes, in place."""
     if world_size() > 1:
         dist.all_reduce(tensor, getattr(dist.ReduceOp, operation.upper()))
     return tensor
 
 
-def gather(value: T) -> list[T]:
+def all_gather(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
@@ -61,7 +61,7 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def agreed(value: T) -> T:
+def broadcast(value: T) -> T:
     """The first process's value: for decisions that depend on a clock or on files."""
     values = [value]
     if world_size() > 1:
@@ -69,14 +69,14 @@ def agreed(value: T) -> T:
     return values[0]
 
 
-def my_shard(items: Sequence[T]) -> Sequence[T]:
+def get_shard(items: Sequence[T]) -> Sequence[T]:
     """Uneven shards, never padded ones, so that each item is done exactly once."""
-    return items[my_rank() :: world_size()]
+    return items[get_rank() :: world_size()]
 
 
 def join_shards(shard: list[T]) -> list[T]:
     """Undo `my_shard`: every process's results, in the original order."""
-    shards = gather(shard)
+    shards = all_gather(shard)
     joined: list[Any] = [None] * sum(map(len, shards))
     for index, part in enumerate(shards):
         joined[index :: len(shards)] = part

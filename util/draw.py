@@ -60,7 +60,7 @@ def draw_detections(
     return draw_boxes(image, found.boxes, found.names, scores, side, font)
 
 
-def sheet(
+def image_grid(
     pictures: Sequence[Image.Image], titles: Sequence[str] = (), columns: int = 4
 ) -> Image.Image:
     header, gap = 24 if titles else 0, 6
@@ -77,6 +77,6 @@ def sheet(
     return page
 
 
-def save_picture(path: Path, picture: Image.Image) -> None:
+def save_image(path: Path, picture: Image.Image) -> None:
     with atomic_write(path, durable=False) as file:
         picture.save(file, Image.registered_extensions()[path.suffix], quality=92)

@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 
-def is_first() -> bool:
+def is_main_process() -> bool:
     """Whether this process prints and writes the run's files."""
     return os.environ.get("RANK", "0") == "0"
 
@@ -35,8 +35,8 @@ def tune_allocators() -> None:
         mallopt(trim_threshold, -1)  # never
 
 
-def say(text: str) -> None:
-    if is_first():
+def log(text: str) -> None:
+    if is_main_process():
         tqdm.write(text)
         sys.stdout.flush()
 
@@ -46,7 +46,7 @@ def progress(items: Iterable[Any] | None, title: str, **options: Any) -> "tqdm[A
     return tqdm(
         items,
         desc=title,
-        disable=not is_first(),
+        disable=not is_main_process(),
         dynamic_ncols=True,
         mininterval=0.2 if sys.stderr.isatty() else 30,
         maxinterval=60,

@@ -9,14 +9,14 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard import SummaryWriter
 
-from util.process import is_first
+from util.process import is_main_process
 
 
-class Curves:
+class TensorBoardLogger:
     def __init__(self, folder: Path, stage: str, steps_done: int = 0) -> None:
         """Hides the points that an interrupted run wrote after `steps_done`."""
         self.writer: Any = None
-        if is_first():
+        if is_main_process():
             self.writer = SummaryWriter(folder / "tensorboard" / stage, purge_step=steps_done + 1)
 
     def __enter__(self) -> Self:

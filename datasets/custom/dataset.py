@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from datasets.custom.files import Catalogue, read_split
+from datasets.custom.files import CategoryIndex, read_split
 from datasets.custom.layout import Layout, find_layout
 from util.errors import UserError, nearest
 from util.files import digest
@@ -19,23 +19,23 @@ TEST_SHARE = 0.2  # of the images, if the dataset has no split of its own
 LISTED_CLASSES = 12
 
 
-class OwnDataset:
+class CustomDataset:
     """`classes` has the planned tasks first, and then, as one more, whatever they do not name."""
 
     def __init__(self, path: Path, subset: bool = False, needs_test: bool = True) -> None:
         self.path, layout = path, find_layout(path)
         self.notes: list[str] = []
-        catalogue = Catalogue(layout.yolo_names, layout.keypoints, subset)
+        categories = CategoryIndex(layout.yolo_names, layout.keypoints, subset)
         splits = {
-            name: [sample for source in sources for sample in read_split(source, catalogue)]
+            name: [sample for source in sources for sample in read_split(source, categories)]
             for name, sources in layout.splits.items()
         }
         splits = self._mended(splits)
         self.splits = self._apart(splits, needs_test)
-        self.classes = self._classes(layout, catalogue)
+        self.classes = self._classes(layout, categories)
         self.tasks = len(layout.tasks) or 1
         for name, samples in self.splits.items():
-            self.splits[name] = relabelled(samples, ClassSplit.flat(catalogue.names), self.classes)
+            self.splits[name] = relabelled(samples, ClassSplit.flat(categories.names), self.classes)
 
     def _mended(self, splits: dict[str, list[Sample]]) -> dict[str, list[Sample]]:
         """One sample for each image of a split, under an id that no other image has."""
@@ -90,18 +90,18 @@ class OwnDataset:
             self.notes.append(f"it has no test split, so {len(held_out):,} images are held out")
         return splits
 
-    def _classes(self, layout: Layout, catalogue: Catalogue) -> ClassSplit:
+    def _classes(self, layout: Layout, categories: CategoryIndex) -> ClassSplit:
         def used(samples: list[Sample]) -> list[int]:
             labels = set(np.concatenate([sample.labels for sample in samples]).tolist())
-            labels -= {catalogue.label(UNKNOWN)}
-            return sorted(labels, key=lambda i: (catalogue.ids.get(i, 0), catalogue.names[i]))
+            labels -= {categories.label(UNKNOWN)}
+            return sorted(labels, key=lambda i: (categories.ids.get(i, 0), categories.names[i]))
 
         trained, present = used(self.splits["train"]), used(list(chain(*self.splits.values())))
         if not trained:
             raise UserError(f"{self.path} has no box in its training images; label some")
-        if untrained := [catalogue.names[label] for label in present if label not in trained]:
+        if untrained := [categories.names[label] for label in present if label not in trained]:
             self.notes.append(f"no training image shows {', '.join(untrained)}: unknown here")
-        known = {name_key(catalogue.names[label]): label for label in present}
+        known = {name_key(categories.names[label]): label for label in present}
 
         def find(name: str) -> int:
             if name_key(name) not in known:
@@ -117,21 +117,21 @@ class OwnDataset:
         for key, labels in (("tasks", planned), ("superclasses", [label for label, _ in groups])):
             if twice := [label for label, count in Counter(labels).items() if count > 1]:
                 raise UserError(
-                    f"{self.path} names {catalogue.names[twice[0]]!r} twice under {key}; keep one"
+                    f"{self.path} names {categories.names[twice[0]]!r} twice under {key}; keep one"
                 )
         if unseen := [label for label in planned if label not in trained]:
             raise UserError(
-                f"{self.path}: no training image shows {catalogue.names[unseen[0]]!r}; add one, or "
-                "take it out of the tasks"
+                f"{self.path}: no training image shows {categories.names[unseen[0]]!r}; add one, "
+                "or take it out of the tasks"
             )
         group_of = dict(groups)
-        given = {catalogue.supercategories.get(label, "") for label in tasks[0]}
+        given = {categories.supercategories.get(label, "") for label in tasks[0]}
         if not groups and 1 < len(given) < len(tasks[0]) and not given & {"", "none"}:
-            group_of = catalogue.supercategories
+            group_of = categories.supercategories
         order = planned + [label for label in present if label not in planned]
-        ids = [catalogue.ids.get(label, index) for index, label in enumerate(order)]
+        ids = [categories.ids.get(label, index) for index, label in enumerate(order)]
         return ClassSplit(
-            tuple(catalogue.names[label] for label in order),
+            tuple(categories.names[label] for label in order),
             tuple(group_of.get(label, UNGROUPED) for label in order),
             (*map(len, tasks), len(order) - len(planned)),
             ids=tuple(ids) if len(set(ids)) == len(ids) else (),

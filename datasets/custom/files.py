@@ -18,7 +18,7 @@ from util.structures import Sample, name_key
 NAME_FILES = ("classes.txt", "obj.names", "classes.names")
 
 
-class Catalogue:
+class CategoryIndex:
     """The classes met so far. Each keeps the spelling, id and supercategory that came first."""
 
     def __init__(self, yolo_names: dict[int, str], keypoints: bool, subset: bool) -> None:
@@ -47,34 +47,34 @@ def coco_files(folder: Path) -> list[Path]:
     return [file for file in files if not file.name.startswith(others)]
 
 
-def read_split(source: Path, catalogue: Catalogue) -> list[Sample]:
+def read_split(source: Path, categories: CategoryIndex) -> list[Sample]:
     """From a COCO file, a list of images, or a folder in any of the three formats."""
     if not source.exists():
         raise UserError(f"{source} does not exist; check the path")
     if source.suffix.lower() == ".txt":
-        return _listed(source, catalogue)
+        return _listed(source, categories)
     if source.is_file():
-        return _coco(source, catalogue)
+        return _coco(source, categories)
     if annotations := _xml_files(source):
-        return _voc(annotations, source, catalogue)
+        return _voc(annotations, source, categories)
     if (files := coco_files(source)) and not child(source, "labels"):
         if len(files) > 1:
             raise UserError(f"{source} holds {len(files)} JSON files; name the annotation file")
-        return _coco(files[0], catalogue)
+        return _coco(files[0], categories)
     images = images_under(child(source, "images") or source)
-    return _yolo(images, source, catalogue) or _voc(
-        images_under(source, [".xml"]), source, catalogue
+    return _yolo(images, source, categories) or _voc(
+        images_under(source, [".xml"]), source, categories
     )
 
 
-def _coco(file: Path, catalogue: Catalogue) -> list[Sample]:
+def _coco(file: Path, categories: CategoryIndex) -> list[Sample]:
     content = read_json(file)
-    samples = coco_samples(content, file, Path(), catalogue.label)
+    samples = coco_samples(content, file, Path(), categories.label)
     for item in content.get("categories", []):
-        label = catalogue.label(str(item["name"]))
+        label = categories.label(str(item["name"]))
         with suppress(ValueError, TypeError, OverflowError):  # an id that is no number is not kept
-            catalogue.ids.setdefault(label, int(item["id"]))
-        catalogue.supercategories.setdefault(label, str(item.get("supercategory") or ""))
+            categories.ids.setdefault(label, int(item["id"]))
+        categories.supercategories.setdefault(label, str(item.get("supercategory") or ""))
     part = file.stem.removeprefix("instances_")
     folders = [
         folder
@@ -92,7 +92,7 @@ def _coco(file: Path, catalogue: Catalogue) -> list[Sample]:
             f"{file} names {first[paths[clash]]} and {clash}, but only one image of that name is "
             "here; restore the other"
         )
-    kept = (s for s in samples if not catalogue.subset or paths[s.path].exists())
+    kept = (s for s in samples if not categories.subset or paths[s.path].exists())
     placed = (replace(sample, path=paths[sample.path]) for sample in kept)
     return [s if min(s.size) > 0 else replace(s, size=upright_size(s.path)) for s in placed]
 
@@ -101,7 +101,7 @@ def _xml_files(folder: Path) -> list[Path]:
     return files_in(child(folder, "annotations"), ".xml") or files_in(folder, ".xml")
 
 
-def _voc(annotations: Sequence[Path], root: Path, catalogue: Catalogue) -> list[Sample]:
+def _voc(annotations: Sequence[Path], root: Path, categories: CategoryIndex) -> list[Sample]:
     """An annotation's <path> and <filename> are often stale, so its stem finds its image: beside
     it, in a folder of the same name as its own, or else in the nearest folder of images."""
     homes = [child(folder, "JPEGImages", "images") for folder in (root, *root.parents[:2])]
@@ -122,32 +122,32 @@ def _voc(annotations: Sequence[Path], root: Path, catalogue: Catalogue) -> list[
         if len(images) > 1:
             raise UserError(f"{file} could belong to {images[0]} or {images[1]}; remove one")
         if images:
-            samples.append(read_voc(file, images[0], catalogue.label, "voc"))
-        elif not catalogue.subset:
+            samples.append(read_voc(file, images[0], categories.label, "voc"))
+        elif not categories.subset:
             raise UserError(f"{file} has no image of its name; restore it, or pass --subset")
     return samples
 
 
-def _listed(file: Path, catalogue: Catalogue) -> list[Sample]:
+def _listed(file: Path, categories: CategoryIndex) -> list[Sample]:
     """VOC's ids under ImageSets, or else the paths of YOLO's images."""
     sets = next((p for p in file.parents if p.name.casefold() == "imagesets"), None)
     if sets is None:
         paths = [located(line, [file.parent]) for line in read_ids(file)]
-        return _yolo(paths, file.parent, catalogue)
+        return _yolo(paths, file.parent, categories)
     files = _xml_files(sets.parent)
     by_stem = {name_key(path.stem): path for path in files} | {path.stem: path for path in files}
     ids = [stem if stem in by_stem else name_key(stem) for stem in read_ids(file)]
     if missing := [stem for stem in ids if stem not in by_stem]:
         raise UserError(f"{file} lists {missing[0]!r}, which has no XML file; remove that line")
-    return _voc([by_stem[stem] for stem in ids], sets.parent, catalogue)
+    return _voc([by_stem[stem] for stem in ids], sets.parent, categories)
 
 
-def _yolo(images: list[Path], source: Path, catalogue: Catalogue) -> list[Sample]:
-    images = [image for image in images if not catalogue.subset or image.exists()]
+def _yolo(images: list[Path], source: Path, categories: CategoryIndex) -> list[Sample]:
+    images = [image for image in images if not categories.subset or image.exists()]
     labelled = next((image for image in images if label_file(image).exists()), None)
     if labelled is None:
         return []
-    names = catalogue.yolo_names
+    names = categories.yolo_names
     if not names:
         folders = (label_file(labelled).parent, source, source.parent)
         file = next(filter(None, (child(folder, *NAME_FILES) for folder in folders)), None)
@@ -157,7 +157,7 @@ def _yolo(images: list[Path], source: Path, catalogue: Catalogue) -> list[Sample
                 "data.yaml with names"
             )
         names = dict(enumerate(read_lines(file)))
-    labels = {number: catalogue.label(name) for number, name in names.items()}
+    labels = {number: categories.label(name) for number, name in names.items()}
     for number, label in labels.items():
-        catalogue.ids.setdefault(label, number)
-    return [read_yolo(image, labels, catalogue.keypoints) for image in images]
+        categories.ids.setdefault(label, number)
+    return [read_yolo(image, labels, categories.keypoints) for image in images]

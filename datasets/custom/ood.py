@@ -2,20 +2,20 @@
 
 from pathlib import Path
 
-from datasets.benchmark import is_own
-from datasets.custom.dataset import OwnDataset
+from datasets.benchmark import is_custom
+from datasets.custom.dataset import CustomDataset
 from datasets.ood import ImageSet, OodBenchmark, OodDataConfig
 from util.errors import UserError
 from util.structures import ClassSplit, Sample, relabelled
 
 
-class OwnOodBenchmark(OodBenchmark):
+class CustomOodBenchmark(OodBenchmark):
     def _id_classes(self, config: OodDataConfig) -> ClassSplit:
         if config.tuning_classes:
             raise UserError(
                 "--tuning-classes is for the built-in benchmarks; list tasks in a YAML file"
             )
-        self.dataset = OwnDataset(Path(str(config.benchmark)), config.subset)
+        self.dataset = CustomDataset(Path(str(config.benchmark)), config.subset)
         classes = self.dataset.classes
         return classes.extended(0, classes, classes.introduced(1))
 
@@ -48,4 +48,6 @@ class OwnOodBenchmark(OodBenchmark):
 
 
 def open_ood_benchmark(config: OodDataConfig, downloading: bool = False) -> OodBenchmark:
-    return (OwnOodBenchmark if is_own(config.benchmark) else OodBenchmark)(config, downloading)
+    return (CustomOodBenchmark if is_custom(config.benchmark) else OodBenchmark)(
+        config, downloading
+    )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from util.boxes import corners, read_boxes
+from util.boxes import read_boxes, xywh_to_xyxy
 from util.errors import UserError, describe
 from util.files import atomic_write, cache_folder, digest, file_stamp, read_json
 from util.structures import Array, Sample
@@ -50,7 +50,7 @@ def _columns(content: Any) -> Columns:
         rows.append(np.array([row_of.get(item[key], -1) for item in annotations], np.int64))
     if len(strays := np.flatnonzero(np.minimum(*rows) < 0)):
         raise ValueError(f"annotation {strays[0] + 1} refers to an image or category that it lacks")
-    boxes = corners(read_boxes([item["bbox"] for item in annotations]))
+    boxes = xywh_to_xyxy(read_boxes([item["bbox"] for item in annotations]))
     return Columns(
         np.array([image["file_name"] + "" for image in images.values()], str),
         np.array([[int(image[side] or 0) for side in SIDES] for image in images.values()]),

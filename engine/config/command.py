@@ -10,7 +10,7 @@ from datasets.benchmark import (
     benchmark_name,
     checked_benchmark,
     default_benchmark,
-    is_own,
+    is_custom,
     require_data_folder,
 )
 from datasets.ood import ID_CLASSES
@@ -34,7 +34,7 @@ from util.files import read_json
 from util.process import tune_allocators
 
 if TYPE_CHECKING:
-    from engine.runtime import Hardware
+    pass
 
 
 class Program:
@@ -71,23 +71,26 @@ class Program:
         return {"benchmark": benchmark} | dict(flags)
 
 
+if TYPE_CHECKING:
+    from engine.runtime import Runtime
+
 P = TypeVar("P", bound=Program)
 
 
 def run(
-    program: P, typed: Mapping[str, Any], job: Callable[[P, dict[str, Any], "Hardware"], None]
+    program: P, typed: Mapping[str, Any], job: Callable[[P, dict[str, Any], "Runtime"], None]
 ) -> None:
     command, machine = override(program, typed), override(Machine(), typed)
     flags = command.checked_flags(typed)
     tune_allocators()
 
     # Only now: torch takes seconds to import, which --help and a mistyped flag should not cost.
-    from engine.runtime import Hardware
+    from engine.runtime import Runtime
     from util.distributed import process_group
 
-    hardware = Hardware(machine)
-    with process_group(hardware.device):
-        job(command, flags, hardware)
+    runtime = Runtime(machine)
+    with process_group(runtime.device):
+        job(command, flags, runtime)
 
 
 @dataclass(frozen=True)
@@ -127,7 +130,7 @@ class Command(Program):
             raise UserError(f"{self.teach} does not exist; correct --teach")
 
     def check(self, flags: Mapping[str, Any]) -> None:
-        planned = not (self.checkpoint or self.eval or is_own(flags.get("benchmark")))
+        planned = not (self.checkpoint or self.eval or is_custom(flags.get("benchmark")))
         if planned and (self.task or 1) > 4:
             raise UserError(f"task is {self.task}, but must be from 1 to 4; --teach adds more")
         make_config(self.with_benchmark(flags), self.task or 1)

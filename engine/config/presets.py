@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from datasets.benchmark import is_own
+from datasets.benchmark import is_custom
 from datasets.transforms import ImageConfig
 from engine.config.common import Schedule
 
@@ -16,7 +16,9 @@ def tiny_images(drawn: bool) -> ImageConfig:
 
 
 def default_preset(benchmark: str) -> str:
-    return "tiny" if benchmark.startswith("scenes") else "laptop" if is_own(benchmark) else "paper"
+    return (
+        "tiny" if benchmark.startswith("scenes") else "laptop" if is_custom(benchmark) else "paper"
+    )
 
 
 def implied_schedules(

@@ -19,11 +19,11 @@ from engine.checkpoint import Checkpoint, open_checkpoint
 from engine.config.common import DetectorOptions, Machine
 from engine.config.ood import OodConfig
 from engine.config.open_world import Config
-from engine.features import describe_boxes, general_maps
-from engine.infer import ood_detections, shown_ood, to_detections
+from engine.features import embed_crops, pretrained_feature_maps
+from engine.infer import ood_detections, postprocess_ood, to_detections
 from engine.ood.encoders import text_vectors
-from engine.open_world.thresholds import shown
-from engine.runtime import Hardware
+from engine.open_world.thresholds import postprocess
+from engine.runtime import Runtime
 from models.oca import OCA
 from models.segments import foreground_boxes
 from util.batch import Batch
@@ -56,13 +56,13 @@ def _draw(picture: Picture, font: str | None, found: Detections) -> Image.Image:
 
 class _OpenWorld:
     def __init__(
-        self, stored: Checkpoint[Config], options: DetectorOptions, hardware: Hardware
+        self, stored: Checkpoint[Config], options: DetectorOptions, runtime: Runtime
     ) -> None:
         default = "objectness" if stored.config.model.objectness else "paper"
         settings = {"scoring": options.scoring or default, "threshold": options.threshold}
         config = override_sections(stored.config, settings)
         self.model, self.scoring = (
-            restore_model(stored, config, hardware.device),
+            restore_model(stored, config, runtime.device),
             config.evaluation.scoring,
         )
         self.names = stored.classes.names[: stored.classes.known(stored.task)]
@@ -70,14 +70,14 @@ class _OpenWorld:
     def __call__(self, batch: Batch, sample: Sample, min_score: float | None) -> Detections:
         selected = self.model.detect(batch, self.scoring)
         (found,) = to_detections(selected, [sample], self.model.classes)
-        return shown(found, self.model, self.scoring, min_score)
+        return postprocess(found, self.model, self.scoring, min_score)
 
 
 class _TwoStage:
     def __init__(
-        self, stored: Checkpoint[OodConfig], options: DetectorOptions, hardware: Hardware
+        self, stored: Checkpoint[OodConfig], options: DetectorOptions, runtime: Runtime
     ) -> None:
-        self.model, self.classes = restore_ood_model(stored, hardware.device), stored.classes
+        self.model, self.classes = restore_ood_model(stored, runtime.device), stored.classes
         usable = self.model.usable_scores  # iOD and OCA have none
         pretrained = stored.config.model.backbone_weights.lower() != "none"
         wanted = options.scoring or ("distance" if pretrained else "energy")  # of a plain run's
@@ -86,17 +86,17 @@ class _TwoStage:
         require_offered(options.scoring, usable, options.threshold is not None)
         self.scoring = next((name for name in usable if name == wanted), (None, *usable)[-1])
         if options.names is not None and isinstance(self.model, OCA):
-            self.classes = _take_vocabulary(self.model, options.names, stored, hardware)
+            self.classes = _take_vocabulary(self.model, options.names, stored, runtime)
         self.names = self.classes.names[: getattr(self.model, "known", self.model.classes)]
 
     def __call__(self, batch: Batch, sample: Sample, min_score: float | None) -> Detections:
         names = [self.scoring] if self.scoring else []
         (found,) = ood_detections(self.model, batch, [sample], self.classes, names)
-        return shown_ood(found, self.model, self.scoring, min_score)
+        return postprocess_ood(found, self.model, self.scoring, min_score)
 
 
 def _take_vocabulary(
-    model: OCA, given: str | Sequence[str], stored: Checkpoint[OodConfig], hardware: Hardware
+    model: OCA, given: str | Sequence[str], stored: Checkpoint[OodConfig], runtime: Runtime
 ) -> ClassSplit:
     """A name that it was trained with keeps its vector; only the others need the encoder."""
     typed = given.split(",") if isinstance(given, str) else given
@@ -108,7 +108,7 @@ def _take_vocabulary(
     vectors = model.vectors.cpu()[labels.masked_fill(new, 0)]
     if unseen := [name for name, is_new in zip(names, new, strict=True) if is_new]:
         vectors[new] = torch.from_numpy(
-            text_vectors(stored.provenance["encoder"], unseen, hardware)
+            text_vectors(stored.provenance["encoder"], unseen, runtime)
         ).float()
     model.use_vocabulary(vectors)
     return ClassSplit.flat(names)
@@ -116,7 +116,7 @@ def _take_vocabulary(
 
 class Detector:
     def __init__(self, checkpoint: str | PathLike[str], options: DetectorOptions) -> None:
-        self.hardware = Hardware(Machine(options.device, options.precision))
+        self.runtime = Runtime(Machine(options.device, options.precision))
         self.font = options.font
         if self.font:
             load_font(13, self.font)  # a wrong one shows now
@@ -124,9 +124,9 @@ class Detector:
         stored.require(options.benchmark, options.task)
         if options.names is not None and host_of(stored.config.data.benchmark) != "oca":
             raise UserError(f"{stored.path} is not an open-vocabulary detector; drop --names")
-        self.hardware = self.hardware.for_weights(stored.provenance)
+        self.runtime = self.runtime.for_weights(stored.provenance)
         self._find = (_TwoStage if stored.program == "ood" else _OpenWorld)(
-            stored, options, self.hardware
+            stored, options, self.runtime
         )
         self.model, self.scoring = self._find.model, self._find.scoring
         images, self.min_score = stored.config.images, options.min_score
@@ -137,18 +137,20 @@ class Detector:
 
     def describe(self, image: Image.Image, boxes: Array) -> Array:
         """(N, D) at unit length: what each box of an upright RGB image looks like."""
-        return describe_boxes(self.model.backbone, image, boxes, self.hardware)
+        return embed_crops(self.model.backbone, image, boxes, self.runtime)
 
     def wholeness(self, image: Image.Image, boxes: Array) -> Array:
         """(N,): each box's IoU with a patch of foreground. Parts and background have little."""
-        with torch.no_grad(), self.hardware.autocast():
-            (features,) = general_maps(self.model.backbone, self._batch(image)[0]).cpu().numpy()
+        with torch.no_grad(), self.runtime.autocast():
+            (features,) = (
+                pretrained_feature_maps(self.model.backbone, self._batch(image)[0]).cpu().numpy()
+            )
         patches = foreground_boxes(features) * (image.size * 2)
         return np.asarray(iou(boxes[:, None], patches).max(1, initial=0))
 
     def _batch(self, image: Image.Image) -> tuple[Batch, Sample]:
         sample = Sample("", Path(), image.size)
-        return collate([for_inference(image, sample, self.images)]).to(self.hardware.device), sample
+        return collate([for_inference(image, sample, self.images)]).to(self.runtime.device), sample
 
     @overload
     def __call__(self, image: Picture) -> Detections: ...
@@ -161,7 +163,7 @@ class Detector:
         if isinstance(image, list | tuple):
             return [self(item) for item in image]
         upright = _upright_rgb(image)
-        with torch.no_grad(), self.hardware.autocast():
+        with torch.no_grad(), self.runtime.autocast():
             found = self._find(*self._batch(upright), self.min_score)
         if self.min_score != 0:
             found = replace(

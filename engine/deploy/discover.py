@@ -13,7 +13,7 @@ from PIL import Image
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import pdist
 
-from util.boxes import corner_and_size
+from util.boxes import xyxy_to_xywh
 from util.files import write_json, write_text
 from util.structures import Array
 
@@ -123,7 +123,7 @@ def _as_coco(groups: dict[str, list[Candidate]]) -> dict[str, Any]:
             image = images.setdefault(
                 item.path, image | {"width": item.size[0], "height": item.size[1]}
             )
-            box = corner_and_size(item.box[None].astype(float))[0].round(1).tolist()
+            box = xyxy_to_xywh(item.box[None].astype(float))[0].round(1).tolist()
             annotations.append(
                 {"id": len(annotations) + 1, "image_id": image["id"], "category_id": category}
                 | {"bbox": box, "area": round(box[2] * box[3], 1), "iscrowd": 0}

@@ -9,7 +9,7 @@ from PIL import Image
 
 from engine.deploy.detector import Detector
 from engine.deploy.discover import Discovery
-from util.draw import save_picture
+from util.draw import save_image
 from util.errors import UserError
 from util.image_files import VIDEO_SUFFIXES
 from util.images import read_image
@@ -30,7 +30,7 @@ class Prediction:
     def results(self, inputs: Sequence[Input]) -> Iterator[Result]:
         videos = {path for *_, path in inputs if path.suffix.lower() in VIDEO_SUFFIXES}
         if self.discovery and not videos:  # with the feature cache: teaching will need them again
-            self.detector.hardware.place(self.detector.model)
+            self.detector.runtime.place(self.detector.model)
         for item in progress(inputs, "detecting", unit="file"):
             yield from (self._video if item[2] in videos else self._picture)(*item)
         if not self.counts["images"] and self.faults:  # leave earlier results in place
@@ -43,7 +43,7 @@ class Prediction:
             self.faults.append(fault)
             return
         found = self._detect(image, path, is_saved=True)
-        save_picture(self.output / "drawn" / f"{image_id}.jpg", found.draw())
+        save_image(self.output / "drawn" / f"{image_id}.jpg", found.draw())
         yield image_id, file_name, found
 
     def _video(self, video_id: str, file_name: str, path: Path) -> Iterator[Result]:
@@ -76,7 +76,7 @@ class Prediction:
             new = found.select(is_unknown & self.discovery.wants(found.scores))
             if len(new):
                 if not is_saved:  # teaching will need the frame
-                    save_picture(path, image)
+                    save_image(path, image)
                 traits = (
                     self.detector.describe(image, new.boxes),
                     self.detector.wholeness(image, new.boxes),

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from datasets.benchmark import fixed_sample
+from datasets.benchmark import deterministic_subset
 from datasets.staged import StagedBenchmark
-from engine.features import crops_of, describe_boxes
-from engine.runtime import Hardware
+from engine.features import crops_of, embed_crops
+from engine.runtime import Runtime
 from models.backbone import build_backbone
 from models.pretrained import load_pretrained
 from util.boxes import iou
@@ -28,33 +28,33 @@ class Encoder(Protocol):
 
 
 class Clip:
-    def __init__(self, source: str, hardware: Hardware) -> None:
+    def __init__(self, source: str, runtime: Runtime) -> None:
         import transformers  # slow to import
 
         library: Any = transformers
         try:
-            self.model = library.CLIPModel.from_pretrained(source).to(hardware.device).eval()
+            self.model = library.CLIPModel.from_pretrained(source).to(runtime.device).eval()
             self.processor = library.CLIPProcessor.from_pretrained(source)
         except Exception as error:  # the hub, the network and the formats each have their own
             raise UserError(
                 f"cannot get the CLIP model {source} ({first_line(error)}); pass --encoder with a "
                 "hub name, a folder, or examples"
             ) from error
-        self.hardware = hardware
+        self.runtime = runtime
 
     @torch.no_grad()
     def classes(self, names: Sequence[str]) -> Array:
         texts = [f"a photo of a {name}" for name in names]
         tokens = self.processor(text=texts, padding=True, truncation=True, return_tensors="pt")
-        pooled = self.model.text_model(**tokens.to(self.hardware.device)).pooler_output
+        pooled = self.model.text_model(**tokens.to(self.runtime.device)).pooler_output
         return np.asarray(self.model.text_projection(pooled).float().cpu())
 
     @torch.no_grad()
     def regions(self, sample: Sample, boxes: Array) -> Array:
         side = self.model.config.vision_config.image_size
         crops = crops_of(read_image(sample.path, sample.size), boxes, side)
-        pixels = self.processor(images=crops, return_tensors="pt").to(self.hardware.device)
-        with self.hardware.autocast():
+        pixels = self.processor(images=crops, return_tensors="pt").to(self.runtime.device)
+        with self.runtime.autocast():
             embedded = self.model.visual_projection(self.model.vision_model(**pixels).pooler_output)
         return np.asarray(embedded.float().cpu())
 
@@ -62,17 +62,19 @@ class Clip:
 class Examples:
     """Few-shot, by example: a class's vector is the mean of some training crops, by DINOv2."""
 
-    def __init__(self, benchmark: StagedBenchmark, hardware: Hardware) -> None:
-        self.backbone, self.hardware = build_backbone("dinov2_small", 32), hardware
+    def __init__(self, benchmark: StagedBenchmark, runtime: Runtime) -> None:
+        self.backbone, self.runtime = build_backbone("dinov2_small", 32), runtime
         load_pretrained(self.backbone, "dino", "--encoder")
-        self.backbone.to(hardware.device).eval()
+        self.backbone.to(runtime.device).eval()
         self.pool, self.split = benchmark.pool, benchmark.classes
 
     def classes(self, names: Sequence[str]) -> Array:
         """A class with no example keeps a vector of zeros."""
-        vectors = np.zeros((len(names), self.backbone.general_layout[0]), np.float32)
+        vectors = np.zeros((len(names), self.backbone.pretrained_shape[0]), np.float32)
         for row, label in enumerate(map(self.split.label_or_unknown, names)):
-            for sample in fixed_sample([s for s in self.pool if label in s.labels], EXAMPLES):
+            for sample in deterministic_subset(
+                [s for s in self.pool if label in s.labels], EXAMPLES
+            ):
                 boxes = sample.boxes[sample.labels == label]
                 largest = (boxes[:, 2:] - boxes[:, :2]).prod(1).argmax()
                 vectors[row] += self.regions(sample, boxes[largest, None])[0]
@@ -80,14 +82,14 @@ class Examples:
 
     def regions(self, sample: Sample, boxes: Array) -> Array:
         image = read_image(sample.path, sample.size)
-        return describe_boxes(self.backbone, image, boxes, self.hardware)
+        return embed_crops(self.backbone, image, boxes, self.runtime)
 
 
 def _seeded(text: str, *shape: int) -> Array:
     return np.random.default_rng(zlib.crc32(text.encode())).standard_normal((*shape, DRAWN_WIDTH))
 
 
-class Drawn:
+class SyntheticEncoder:
     """Stands in for CLIP on `scenes`. A name's vector is the sum of its words' vectors. A region's
     is that of the object which it covers, as far as it covers it, with noise."""
 
@@ -103,17 +105,17 @@ class Drawn:
         return np.asarray(seen + DRAWN_NOISE * _seeded(sample.id, len(boxes)))
 
 
-def open_encoder(name: str, benchmark: StagedBenchmark, hardware: Hardware) -> Encoder:
+def open_encoder(name: str, benchmark: StagedBenchmark, runtime: Runtime) -> Encoder:
     if name == "drawn":
-        return Drawn(benchmark.pool, benchmark.classes.names)
-    return Examples(benchmark, hardware) if name == "examples" else Clip(name, hardware)
+        return SyntheticEncoder(benchmark.pool, benchmark.classes.names)
+    return Examples(benchmark, runtime) if name == "examples" else Clip(name, runtime)
 
 
-def text_vectors(encoder: str, names: Sequence[str], hardware: Hardware) -> Array:
+def text_vectors(encoder: str, names: Sequence[str], runtime: Runtime) -> Array:
     """Of names that a detector was not trained with."""
     if encoder == "examples":
         raise UserError(
             f"this detector learnt its classes from example crops, and had none of {names[0]!r}; "
             "drop that name, or train with a CLIP --encoder"
         )
-    return (Drawn() if encoder == "drawn" else Clip(encoder, hardware)).classes(names)
+    return (SyntheticEncoder() if encoder == "drawn" else Clip(encoder, runtime)).classes(names)

@@ -15,20 +15,20 @@ from engine.checkpoint import Checkpoint
 from engine.checks import check_images
 from engine.config.ood import OodConfig
 from engine.evaluations import Record, evaluated, images_key
-from engine.infer import detect_all, shown_ood
-from engine.runtime import Hardware
+from engine.infer import detect_all, postprocess_ood
+from engine.runtime import Runtime
 from evaluation.figures import draw_images, plot_losses
-from evaluation.ood import Detected, Kept, evaluate_ood
+from evaluation.ood import ConfidentDetections, Detected, evaluate_ood
 from evaluation.ood_figures import draw_panels, plot_histograms, plot_rocs
 from evaluation.results import write_detections
-from evaluation.roc import METRICS, Separation
+from evaluation.roc import METRICS, RocMetrics
 from models.sr_vae import SRVAE
 from models.two_stage import TwoStage
 from util.arrays import spaced
 from util.files import write_json
-from util.process import is_first
+from util.process import is_main_process
 from util.structures import ClassSplit, Sample
-from util.tensorboard import Curves, read_losses
+from util.tensorboard import TensorBoardLogger, read_losses
 
 DRAWN_IMAGES = 4
 
@@ -84,7 +84,7 @@ def _draw(
     figures, best, sheets = folder / "figures", model.usable_scores[-1], {}
     for name, (samples, found) in sets.items():
         rows = spaced(len(samples), DRAWN_IMAGES)
-        kept = [shown_ood(found[row], model, best) for row in rows]
+        kept = [postprocess_ood(found[row], model, best) for row in rows]
         path = figures / f"detections-{name}.png"
         sheets[name] = draw_images(path, [samples[row] for row in rows], kept)
     test, *_ = sets.values()
@@ -95,8 +95,11 @@ def _draw(
         plot_losses(figures / "losses.png", losses)
     if metrics["theta"] is None or not metrics["images_without_detection"]:
         return sheets
-    inside, outside = Kept(test, metrics["theta"]), list(metrics["images_without_detection"])
-    kept_ood = {name: Kept(sets[name], metrics["theta"]) for name in outside}
+    inside, outside = (
+        ConfidentDetections(test, metrics["theta"]),
+        list(metrics["images_without_detection"]),
+    )
+    kept_ood = {name: ConfidentDetections(sets[name], metrics["theta"]) for name in outside}
     rocs: dict[str, dict[str, list[float]]] = {name: {} for name in outside}
     for score in model.usable_scores:
         inliers = inside.scores(score)
@@ -104,7 +107,7 @@ def _draw(
         values = {"in distribution": inliers.values} | {k: v.values for k, v in outliers.items()}
         plot_histograms(figures / f"scores-{score}.png", score, values, metrics["gamma"][score])
         for name, own in outliers.items():
-            rocs[name][score] = Separation(inliers, own).roc()
+            rocs[name][score] = RocMetrics(inliers, own).roc()
     write_json(figures / "roc.json", rocs)
     plot_rocs(figures / "roc.png", rocs)
     return sheets
@@ -114,14 +117,14 @@ def _measure(
     checkpoint: Checkpoint[OodConfig],
     config: OodConfig,
     sets: TestSets,
-    hardware: Hardware,
+    runtime: Runtime,
     folder: Path,
 ) -> Record:
-    model = restore_ood_model(checkpoint, hardware.device)
-    hardware.place(model)
+    model = restore_ood_model(checkpoint, runtime.device)
+    runtime.place(model)
     distinct = list({s.path: s for own in sets.all() for s in own.samples}.values())
-    seen = detect_all(model, distinct, checkpoint.classes, config.images, hardware, "evaluating")
-    if not is_first():
+    seen = detect_all(model, distinct, checkpoint.classes, config.images, runtime, "evaluating")
+    if not is_main_process():
         return {}
     by_path = {sample.path: found for sample, found in zip(*seen, strict=True)}
 
@@ -138,7 +141,7 @@ def _measure(
         images = ((s.id, s.path.name, found) for s, found in zip(*own, strict=True))
         write_detections(folder / f"detections{name}.json", images)
     drawn = {"id-test": test} | ood | ({"mixed": mixed} if mixed else {})
-    with Curves(folder, "evaluation") as curves:
+    with TensorBoardLogger(folder, "evaluation") as curves:
         for name, page in _draw(folder, model, drawn, metrics, config).items():
             curves.picture(f"detections/{name}", page, 1)
         numbers = {"metrics/map": metrics["map"]} | {
@@ -164,9 +167,9 @@ def evaluate_run(
     checkpoint: Checkpoint[OodConfig],
     config: OodConfig,
     sets: TestSets,
-    hardware: Hardware,
+    runtime: Runtime,
     folder: Path,
 ) -> tuple[Record, Path]:
     measure = partial(_measure, checkpoint, config, sets)
     inputs = [images_key(own.samples) for own in sets.all()], list(sets.ood)
-    return evaluated(measure, inputs, checkpoint, config.images, hardware, folder)
+    return evaluated(measure, inputs, checkpoint, config.images, runtime, folder)

@@ -10,15 +10,15 @@ from engine.checkpoint import Checkpoint
 from engine.checks import check_images
 from engine.config.ood import OodConfig
 from engine.evaluations import Record, evaluated, images_key
-from engine.infer import detect_all, shown_ood
-from engine.runtime import Hardware
+from engine.infer import detect_all, postprocess_ood
+from engine.runtime import Runtime
 from evaluation.figures import draw_images, plot_losses
 from evaluation.results import write_detections
 from evaluation.staged import incremental_metrics, vocabulary_metrics
 from util.arrays import spaced
-from util.process import is_first
+from util.process import is_main_process
 from util.structures import CLIP, Sample
-from util.tensorboard import Curves, read_losses
+from util.tensorboard import TensorBoardLogger, read_losses
 
 DRAWN_IMAGES = 8
 
@@ -28,14 +28,14 @@ def _measure(
     config: OodConfig,
     benchmark: StagedBenchmark,
     samples: list[Sample],
-    hardware: Hardware,
+    runtime: Runtime,
     folder: Path,
 ) -> Record:
     stage, classes, host = checkpoint.task, checkpoint.classes, host_of(benchmark.name)
-    model = restore_ood_model(checkpoint, hardware.device)
-    hardware.place(model)
-    _, found = detect_all(model, samples, classes, config.images, hardware, "evaluating")
-    if not is_first():
+    model = restore_ood_model(checkpoint, runtime.device)
+    runtime.place(model)
+    _, found = detect_all(model, samples, classes, config.images, runtime, "evaluating")
+    if not is_main_process():
         return {}
     metrics = (incremental_metrics if host == "iod" else vocabulary_metrics)(
         samples, found, classes
@@ -44,8 +44,11 @@ def _measure(
     images = ((s.id, s.path.name, own) for s, own in zip(samples, found, strict=True))
     write_detections(folder / "detections.json", images)
     rows = spaced(len(samples), DRAWN_IMAGES)
-    drawn = [samples[row] for row in rows], [shown_ood(found[row], model, None) for row in rows]
-    with Curves(folder, "evaluation") as curves:
+    drawn = (
+        [samples[row] for row in rows],
+        [postprocess_ood(found[row], model, None) for row in rows],
+    )
+    with TensorBoardLogger(folder, "evaluation") as curves:
         sheet = draw_images(folder / "figures" / "detections.png", *drawn)
         curves.picture("detections", sheet, stage)
         curves.metrics(metrics, stage)
@@ -53,7 +56,7 @@ def _measure(
         plot_losses(folder / "figures" / "losses.png", losses)
 
     authors = config.vocabulary.regions and checkpoint.provenance.get("encoder") == CLIP
-    whole = not (benchmark.is_partial or benchmark.is_drawn or config.run.max_steps)
+    whole = not (benchmark.is_partial or benchmark.is_synthetic or config.run.max_steps)
     whole = whole and config.run.preset == "paper" and stage == 3
     record: Record = {"host": host, "benchmark": benchmark.name, "stage": stage}
     record |= {"subset": benchmark.is_partial} | listing("test", samples)
@@ -64,9 +67,9 @@ def evaluate_stage(
     checkpoint: Checkpoint[OodConfig],
     config: OodConfig,
     benchmark: StagedBenchmark,
-    hardware: Hardware,
+    runtime: Runtime,
     folder: Path,
 ) -> tuple[Record, Path]:
     check_images(samples := benchmark.test())
     measure = partial(_measure, checkpoint, config, benchmark, samples)
-    return evaluated(measure, images_key(samples), checkpoint, config.images, hardware, folder)
+    return evaluated(measure, images_key(samples), checkpoint, config.images, runtime, folder)

@@ -7,25 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datasets.loader import Order, load_step
-from datasets.transforms import draw_framing
+from datasets.loader import BatchSpec, load_step
+from datasets.transforms import sample_augmentation
 from engine.config.ood import OodConfig
-from engine.runtime import Hardware
+from engine.runtime import Runtime
 from engine.trainer import make_optimizer
 from models.iod import IOD
 from util.batch import Batch, Step
-from util.distributed import my_shard, total, world_size
+from util.distributed import all_reduce, get_shard, world_size
 from util.structures import Sample, from_records, to_records
 
 
-class Stores:
+class WarpStep:
     """Runs before each step. Every process keeps the same image store, of which
     `earlier` is the part that an earlier stage filled."""
 
     def __init__(
-        self, model: IOD, earlier: list[Sample], config: OodConfig, hardware: Hardware
+        self, model: IOD, earlier: list[Sample], config: OodConfig, runtime: Runtime
     ) -> None:
-        self.model, self.earlier, self.config, self.hardware = model, earlier, config, hardware
+        self.model, self.earlier, self.config, self.runtime = model, earlier, config, runtime
         most = config.incremental.stored_images
         self.queues = [deque[Sample](maxlen=most) for _ in range(model.classes)]
         self.optimizer = make_optimizer([{"params": [model.warp_layer]}], config.train_second)
@@ -48,22 +48,23 @@ class Stores:
         for sample in step.samples:
             self.queues[rng.choice(sample.labels)].append(sample)
         if self.model.stage == 2 and own.warp and (step.number + 1) % own.warp_every == 0:
-            self._warp_step(self._stored_features(rng), step.rate_factor)
+            self._warp_step(self._stored_features(rng), step.lr_factor)
         return batches, {}
 
     @torch.no_grad()
     def _stored_features(self, rng: np.random.Generator) -> list[Tensor]:
         """This process's share of the feature store: pooled features, labels and box targets."""
         images = [
-            (s, draw_framing(s, self.config.images, rng, self._view(rng))) for s in self.images
+            (s, sample_augmentation(s, self.config.images, rng, self._view(rng)))
+            for s in self.images
         ]
-        images = sorted(my_shard(images), key=lambda image: image[1].size)
-        at_once = min(32, self.hardware.images_at_once(self.config.images.short_side))
+        images = sorted(get_shard(images), key=lambda image: image[1].size)
+        at_once = min(32, self.runtime.images_at_once(self.config.images.short_side))
         most, store = -(-self.model.own.stored_features // world_size()), list[Tensor]()
         for start in range(0, len(images), at_once):
-            (batch,) = load_step([Order(images[start : start + at_once], 1)])
-            with self.hardware.autocast():
-                regions = self.model.regions(batch.to(self.hardware.device))
+            (batch,) = load_step([BatchSpec(images[start : start + at_once], 1)])
+            with self.runtime.autocast():
+                regions = self.model.regions(batch.to(self.runtime.device))
             rows = newest(regions.labels, most)
             pooled = self.model.pool(regions.enhanced, regions.rois[rows])
             new = pooled, regions.labels[rows], regions.offsets[rows]
@@ -77,19 +78,19 @@ class Stores:
     def _view(self, rng: np.random.Generator) -> int | None:
         return int(rng.integers(2)) if self.config.images.views else None  # those that are cached
 
-    def _warp_step(self, store: list[Tensor], rate_factor: float) -> None:
+    def _warp_step(self, store: list[Tensor], lr_factor: float) -> None:
         model, layer = self.model, self.model.warp_layer.requires_grad_()
         grad = torch.zeros_like(layer)
-        scale = 1024 if self.hardware.precision == "fp16" else 1  # or much of it would round to 0
+        scale = 1024 if self.runtime.precision == "fp16" else 1  # or much of it would round to 0
         for pooled, labels, offsets in zip(*(part.split(256) for part in store), strict=True):
-            with self.hardware.autocast():
+            with self.runtime.autocast():
                 _, features = model.box_head(pooled)
                 losses = model.head_losses(features, model.classify(features), labels, offsets)
             share = scale * len(labels) / len(store[1]) / world_size()
             grad += torch.autograd.grad(share * (losses["class"] + losses["box"]), layer)[0]
-        grad.copy_(total(grad.contiguous()) / scale)
+        grad.copy_(all_reduce(grad.contiguous()) / scale)
         layer.grad = grad.nan_to_num_(0, 0, 0)  # 16 bits can overflow
-        self.optimizer.param_groups[0]["lr"] = self.config.train_second.lr * rate_factor
+        self.optimizer.param_groups[0]["lr"] = self.config.train_second.lr * lr_factor
         self.optimizer.step()
         layer.requires_grad_(False).grad = None
 

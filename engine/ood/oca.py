@@ -10,7 +10,7 @@ import torch
 from datasets.staged import StagedBenchmark
 from datasets.vocabulary import (
     ClassVectors,
-    Guidance,
+    RegionTargets,
     read_authors_guidance,
     read_class_vectors,
     read_tags,
@@ -19,27 +19,27 @@ from datasets.vocabulary import (
 from engine.config.ood import OodConfig
 from engine.infer import infer
 from engine.ood.encoders import Encoder, open_encoder
-from engine.runtime import Hardware
+from engine.runtime import Runtime
 from engine.storage import load, save
 from models.oca import FIRST_REGION, FIRST_TAG, OCA
 from util.arrays import unit
 from util.batch import Batch
-from util.distributed import agreed, barrier, join_shards, my_shard
+from util.distributed import barrier, broadcast, get_shard, join_shards
 from util.errors import UserError
 from util.files import digest
-from util.process import is_first, progress
+from util.process import is_main_process, progress
 from util.structures import CLIP, Array, Sample
 
 REGIONS, CANDIDATES = 5, 32  # of the best proposals: to distil, and to choose pseudo-boxes from
 CAPTIONS = "coco/annotations/captions_train2017.json"
 
 
-class Guide:
+class OcaInputs:
     """Made before any training, so that what is wrong with its inputs shows at once."""
 
-    def __init__(self, config: OodConfig, benchmark: StagedBenchmark, hardware: Hardware) -> None:
+    def __init__(self, config: OodConfig, benchmark: StagedBenchmark, runtime: Runtime) -> None:
         self.config, self.own = config, config.vocabulary
-        self.benchmark, self.hardware = benchmark, hardware
+        self.benchmark, self.runtime = benchmark, runtime
         # From here on, no novel box exists.
         self.images = [sample.only(benchmark.classes.introduced(1)) for sample in benchmark.pool]
         self.tags = self._tags() if self.own.pis and not self.own.regions else {}
@@ -50,7 +50,7 @@ class Guide:
         if self.own.class_vectors:
             self.vectors = read_class_vectors(Path(self.own.class_vectors), names)
         else:
-            self.vectors = agreed(ClassVectors([*names], self.encoder.classes(names), encoder))
+            self.vectors = broadcast(ClassVectors([*names], self.encoder.classes(names), encoder))
         of_regions = CLIP if self.own.regions else encoder
         self.embeds = self.vectors.encoder == of_regions
         if self.own.rkd and not self.embeds:
@@ -63,7 +63,7 @@ class Guide:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return open_encoder(self.own.encoder, self.benchmark, self.hardware)
+        return open_encoder(self.own.encoder, self.benchmark, self.runtime)
 
     @property
     def identity(self) -> dict[str, str]:
@@ -75,7 +75,7 @@ class Guide:
         classes, source = self.benchmark.classes, self.benchmark.root / CAPTIONS
         if self.own.tags:
             tags = read_tags(source := Path(self.own.tags), self.images, classes)
-        elif self.benchmark.is_drawn:  # a drawn caption names every object, and places none
+        elif self.benchmark.is_synthetic:  # a drawn caption names every object, and places none
             tags = {sample.id: set(sample.labels.tolist()) for sample in self.benchmark.pool}
         elif source.exists():
             tags = tags_of_captions(source, self.images, classes)
@@ -85,48 +85,52 @@ class Guide:
             raise UserError(f"{source} tags none of the training images; check its image ids")
         return tags
 
-    def _from_proposals(self, sample: Sample, boxes: Array) -> Guidance:
+    def _from_proposals(self, sample: Sample, boxes: Array) -> RegionTargets:
         tags = np.array(sorted(self.tags.get(sample.id, ())) if len(boxes) else [], np.int64)
         boxes = boxes[: CANDIDATES if len(tags) else REGIONS * self.own.rkd]
         embedded = np.zeros((0, self.vectors.vectors.shape[1]))
         if not len(boxes):
-            return Guidance(boxes, embedded, boxes, tags)
+            return RegionTargets(boxes, embedded, boxes, tags)
         if self.embeds:
             embedded = unit(self.encoder.regions(sample, boxes))
             chosen = (self.vectors.vectors[tags] @ embedded.T).argmax(1)
         else:  # nothing can tell which is which, so every tag takes the largest, as in Detic
             chosen = np.full(len(tags), (boxes[:, 2:] - boxes[:, :2]).prod(1).argmax())
         count = REGIONS * self.own.rkd
-        return Guidance(boxes[:count], embedded[:count].astype(np.float16), boxes[chosen], tags)
+        return RegionTargets(
+            boxes[:count], embedded[:count].astype(np.float16), boxes[chosen], tags
+        )
 
-    def _make(self, model: OCA) -> list[Guidance]:
+    def _make(self, model: OCA) -> list[RegionTargets]:
         if self.own.regions:
-            folder, mine = Path(self.own.regions), progress(my_shard(self.images), "regions")
+            folder, mine = Path(self.own.regions), progress(get_shard(self.images), "regions")
             return join_shards(
                 [read_authors_guidance(folder, s, self.benchmark.classes) for s in mine]
             )
 
-        def propose(batch: Batch, samples: Sequence[Sample]) -> list[Guidance]:
+        def propose(batch: Batch, samples: Sequence[Sample]) -> list[RegionTargets]:
             maps = model.enhanced_maps(batch)
             found = zip(samples, model.rpn.propose(model.rpn(maps), batch.sizes), strict=True)
             scale = np.tile(np.divide(samples[0].size, batch.sizes[0].tolist()), 2)
             return [self._from_proposals(s, boxes.cpu().numpy() * scale) for s, boxes in found]
 
         model.eval()
-        return infer(propose, self.images, self.config.images, self.hardware, "regions")
+        return infer(propose, self.images, self.config.images, self.runtime, "regions")
 
     def prepare(self, model: OCA, path: Path) -> tuple[list[Sample], list[Sample]]:
         """The box images and the tagged ones, each with its regions. The first call's are kept in
         `path`, and the model gets their embeddings."""
-        if not agreed(path.exists()):
+        if not broadcast(path.exists()):
             made = self._make(model)
-            if is_first():
+            if is_main_process():
                 parts = (torch.from_numpy(np.concatenate(part)) for part in zip(*made, strict=True))
                 counts = [(len(own.regions), len(own.tags)) for own in made]
-                save(path, dict(zip(Guidance._fields, parts, strict=True)) | {"counts": counts})
+                save(
+                    path, dict(zip(RegionTargets._fields, parts, strict=True)) | {"counts": counts}
+                )
             barrier()
         stored = load(path)
-        model.region_embeddings = stored["embeddings"].to(self.hardware.device, torch.float16)
+        model.region_embeddings = stored["embeddings"].to(self.runtime.device, torch.float16)
         regions, pseudo_boxes, tags = (
             stored[n].numpy() for n in ("regions", "pseudo_boxes", "tags")
         )

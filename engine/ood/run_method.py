@@ -16,11 +16,11 @@ from engine.ood.evaluate_stage import evaluate_stage
 from engine.ood.stages import train_stages
 from engine.ood.train import train_method
 from engine.run import locked, say_where
-from engine.runtime import Hardware
+from engine.runtime import Runtime
 from evaluation.ood_tables import additions_table, ood_caption, ood_notes, protocol_table
 from evaluation.staged import stage_caption, stage_table
 from evaluation.tables import markdown
-from util.process import say
+from util.process import log
 
 
 def _inherited(start: Checkpoint[OodConfig], typed: dict[str, Any]) -> dict[str, Any]:
@@ -38,13 +38,13 @@ def _inherited(start: Checkpoint[OodConfig], typed: dict[str, Any]) -> dict[str,
     return flags | model | {"preset": config.run.preset, "benchmark": benchmark}
 
 
-def run_method(command: OodCommand, flags: dict[str, Any], hardware: Hardware) -> None:
+def run_method(command: OodCommand, flags: dict[str, Any], runtime: Runtime) -> None:
     start = load_ood_checkpoint(Path(command.checkpoint)) if command.checkpoint else None
     flags = command.with_benchmark((_inherited(start, flags) if start else {}) | flags)
     config, folder = make_ood_config(flags), command.output_folder(flags)
-    say(f"{flags['benchmark']}: {config.model.method}, preset {config.run.preset}, in {folder}")
+    log(f"{flags['benchmark']}: {config.model.method}, preset {config.run.preset}, in {folder}")
     job = _run_ood if host_of(config.data.benchmark) == "ood" else _run_stages
-    say_where(job(config, flags, start, command.download, hardware, folder))
+    say_where(job(config, flags, start, command.download, runtime, folder))
 
 
 def _run_stages(
@@ -52,18 +52,18 @@ def _run_stages(
     flags: dict[str, Any],
     start: Checkpoint[OodConfig] | None,
     downloading: bool,
-    hardware: Hardware,
+    runtime: Runtime,
     folder: Path,
 ) -> Path:
     benchmark, rows = StagedBenchmark(config.data, downloading), {}
     check_images(benchmark.test())
     with locked(folder):
-        for checkpoint in train_stages(config, flags, benchmark, start, hardware, folder):
+        for checkpoint in train_stages(config, flags, benchmark, start, runtime, folder):
             record, results = evaluate_stage(
-                checkpoint, config, benchmark, hardware, checkpoint.path.parent
+                checkpoint, config, benchmark, runtime, checkpoint.path.parent
             )
             rows[f"stage {checkpoint.task}"] = [record]
-    say(f"\n{stage_caption(record)}\n\n{markdown(stage_table(rows))}")
+    log(f"\n{stage_caption(record)}\n\n{markdown(stage_table(rows))}")
     return results
 
 
@@ -72,15 +72,15 @@ def _run_ood(
     flags: dict[str, Any],
     start: Checkpoint[OodConfig] | None,
     downloading: bool,
-    hardware: Hardware,
+    runtime: Runtime,
     folder: Path,
 ) -> Path:
     benchmark = open_ood_benchmark(config.data, downloading)
     sets = TestSets.read(benchmark)  # whatever is wrong with them shows before any training
     with locked(folder):
-        checkpoint = train_method(config, flags, benchmark, start, hardware, folder)
-        record, folder = evaluate_run(checkpoint, config, sets, hardware, folder)
+        checkpoint = train_method(config, flags, benchmark, start, runtime, folder)
+        record, folder = evaluate_run(checkpoint, config, sets, runtime, folder)
     rows = {str(config.model.method): [record]}
-    say(f"\n{ood_caption(record)}\n\n{markdown(protocol_table(rows))}")
-    say("\n".join(["", markdown(additions_table(rows)), *ood_notes(rows)]))
+    log(f"\n{ood_caption(record)}\n\n{markdown(protocol_table(rows))}")
+    log("\n".join(["", markdown(additions_table(rows)), *ood_notes(rows)]))
     return folder

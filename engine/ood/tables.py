@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from datasets.benchmark import is_own
+from datasets.benchmark import is_custom
 from datasets.custom.ood import open_ood_benchmark
 from datasets.staged import StagedBenchmark, host_of
 from engine.checkpoint import FILE_NAME, load_ood_checkpoint
@@ -15,7 +15,7 @@ from engine.config.ood import EVALUATION_FLAGS
 from engine.ood.evaluate import TestSets, evaluate_run
 from engine.ood.evaluate_stage import evaluate_stage
 from engine.run import locked
-from engine.runtime import Hardware
+from engine.runtime import Runtime
 from evaluation.ood_figures import plot_rocs, stack_pictures
 from evaluation.ood_tables import additions_table, ood_caption, ood_notes, protocol_table
 from evaluation.staged import Rows, published_table, stage_caption, stage_table
@@ -23,10 +23,10 @@ from evaluation.tables import show_tables
 from util.config import override_sections
 from util.errors import UserError
 from util.files import read_json
-from util.process import is_first, say
+from util.process import is_main_process, log
 
 
-def evaluate_runs(command: OodCommand, flags: dict[str, Any], hardware: Hardware) -> None:
+def evaluate_runs(command: OodCommand, flags: dict[str, Any], runtime: Runtime) -> None:
     """Prints and writes the paper's table. Folders `<row>/seed<N>` make one row together."""
     root = Path(command.checkpoint or command.output_folder(flags))
     runs = finished_ood_runs(root) or ([root] if command.checkpoint else [])
@@ -36,7 +36,7 @@ def evaluate_runs(command: OodCommand, flags: dict[str, Any], hardware: Hardware
             "or --checkpoint"
         )
     usable = EVALUATION_FLAGS | {"subset", "max_images", "short_side", "long_side"}
-    usable |= {"benchmark"} if is_own(flags.get("benchmark")) else set()
+    usable |= {"benchmark"} if is_custom(flags.get("benchmark")) else set()
     changes = {name: value for name, value in flags.items() if name in usable}
     by_host: dict[str, dict[str, list[dict[str, Any]]]] = {}
     folders: dict[str, Path] = {}
@@ -46,7 +46,7 @@ def evaluate_runs(command: OodCommand, flags: dict[str, Any], hardware: Hardware
         checkpoint = load_ood_checkpoint(run)
         checkpoint.require(flags.get("benchmark"), None)
         config = override_sections(checkpoint.config, changes)
-        say(f"{config.data.benchmark}: evaluating {checkpoint.path}")
+        log(f"{config.data.benchmark}: evaluating {checkpoint.path}")
         host, folder = host_of(config.data.benchmark), checkpoint.path.parent
         data: Any = (read_sets if host == "ood" else read_staged)(config.data)
         if checkpoint.classes.names != data.classes.names:
@@ -55,7 +55,7 @@ def evaluate_runs(command: OodCommand, flags: dict[str, Any], hardware: Hardware
             folder = command.output_folder(checkpoint.flags) / run.relative_to(root)
         with locked(folder):
             evaluate = evaluate_run if host == "ood" else evaluate_stage
-            record, folder = evaluate(checkpoint, config, data, hardware, folder)
+            record, folder = evaluate(checkpoint, config, data, runtime, folder)
         parts = [part for part in run.relative_to(root).parts if not re.fullmatch(r"seed\d+", part)]
         title = "/".join(parts) or config.model.method
         by_host.setdefault(host, {}).setdefault(title, []).append(record)
@@ -68,7 +68,7 @@ def evaluate_runs(command: OodCommand, flags: dict[str, Any], hardware: Hardware
     for kind, name in (("iod", "results-incremental"), ("oca", "results-open-vocabulary")):
         if kind in by_host:
             _show_stages(name, by_host[kind], root, output)
-    if is_first() and len(folders) > 1:
+    if is_main_process() and len(folders) > 1:
         _compare_runs(folders, output / "figures")
 
 

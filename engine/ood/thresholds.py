@@ -6,18 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datasets.benchmark import fixed_sample
+from datasets.benchmark import deterministic_subset
 from engine.config.ood import OodConfig
 from engine.features import fit_distance
 from engine.infer import detect_all, infer
-from engine.runtime import Hardware
+from engine.runtime import Runtime
 from engine.train import derived_seed
-from evaluation.ood import Detected, Kept
-from evaluation.roc import acceptance_cut
+from evaluation.ood import ConfidentDetections, Detected
+from evaluation.roc import threshold_at_95_tpr
 from models.ood_scores import PlainDetector
-from models.two_stage import Found, TwoStage
+from models.two_stage import RoIDetections, TwoStage
 from util.batch import Batch
-from util.process import say
+from util.process import log
 from util.structures import ClassSplit, Sample
 
 
@@ -26,13 +26,13 @@ def fit_confidence(
     samples: list[Sample],
     classes: ClassSplit,
     config: OodConfig,
-    hardware: Hardware,
+    runtime: Runtime,
 ) -> Detected:
     """θ. Returns the detections that it was fitted on."""
-    detected = detect_all(model.eval(), samples, classes, config.images, hardware, "thresholds")
+    detected = detect_all(model.eval(), samples, classes, config.images, runtime, "thresholds")
     theta = detected.curves().confidence_threshold(len(samples))
     if theta is None:
-        say(f"no object is found to fit θ on, so it stays at {float(model.confidence_cut)}")
+        log(f"no object is found to fit θ on, so it stays at {float(model.confidence_cut)}")
     else:
         model.confidence_cut.fill_(theta)
     return detected
@@ -44,30 +44,30 @@ def fit_thresholds(
     held_out: list[Sample],
     classes: ClassSplit,
     config: OodConfig,
-    hardware: Hardware,
+    runtime: Runtime,
 ) -> None:
     """The protocol's rules for θ and γ, on held-out training images in place of the test set."""
-    detected = fit_confidence(model, held_out, classes, config, hardware)
+    detected = fit_confidence(model, held_out, classes, config, runtime)
     if isinstance(model, PlainDetector):
-        fit_scores(model, trained, config, hardware)
-        detected = detect_all(model, held_out, classes, config.images, hardware, "thresholds")
-    kept = Kept(detected, float(model.confidence_cut))
+        fit_scores(model, trained, config, runtime)
+        detected = detect_all(model, held_out, classes, config.images, runtime, "thresholds")
+    kept = ConfidentDetections(detected, float(model.confidence_cut))
     for name in model.usable_scores:
-        if (gamma := acceptance_cut(kept.scores(name).values)) is not None:
+        if (gamma := threshold_at_95_tpr(kept.scores(name).values)) is not None:
             model.score_cuts[model.score_names.index(name)] = gamma
         else:
-            say(
+            log(
                 f"no held-out detection reaches θ, so {name} has no γ and will call nothing unknown"
             )
 
 
 def fit_scores(
-    model: PlainDetector, samples: list[Sample], config: OodConfig, hardware: Hardware
+    model: PlainDetector, samples: list[Sample], config: OodConfig, runtime: Runtime
 ) -> None:
     """On the training images' detections that reach θ, by the class that they predict."""
 
     def over(
-        images: list[Sample], title: str, work: Callable[[Batch, Found], Tensor]
+        images: list[Sample], title: str, work: Callable[[Batch, RoIDetections], Tensor]
     ) -> list[Tensor]:
         def visit(batch: Batch, group: Sequence[Sample]) -> list[Tensor]:
             torch.manual_seed(derived_seed(config.run.seed, group[0].id))  # the attack draws RoIs
@@ -75,26 +75,29 @@ def fit_scores(
             result = work(batch, found.select(found.confidence >= model.confidence_cut)).cpu()
             return [result, *[result[:0]] * (len(group) - 1)]
 
-        return infer(visit, images, config.images, hardware, title)
+        return infer(visit, images, config.images, runtime, title)
 
-    def add(batch: Batch, found: Found) -> Tensor:
+    def add(batch: Batch, found: RoIDetections) -> Tensor:
         model.mahalanobis.add(found.layers[-1], found.logits.argmax(1))
         return found.scores[:0]
 
-    def add_with_bounds(batch: Batch, found: Found) -> Tensor:
+    def add_with_bounds(batch: Batch, found: RoIDetections) -> Tensor:
         model.gram.add(found.layers, found.logits.argmax(1))
         return add(batch, found)
 
-    def add_and_deviate(batch: Batch, found: Found) -> Tensor:
+    def add_and_deviate(batch: Batch, found: RoIDetections) -> Tensor:
         add(batch, found)
         return model.gram.deviations(found.layers, found.logits.argmax(1))
 
-    def attack(batch: Batch, found: Found) -> Tensor:
-        attacked = model.attacked_taps(batch)
-        both = [model.safe_features(taps, found.rois) for taps in (found.taps, attacked)]
+    def attack(batch: Batch, found: RoIDetections) -> Tensor:
+        attacked = model.attacked_intermediates(batch)
+        both = [
+            model.safe_features(intermediates, found.rois)
+            for intermediates in (found.intermediates, attacked)
+        ]
         return torch.stack(both, 1).bfloat16()
 
-    chosen = fixed_sample(samples, config.baselines.fit_images or len(samples), "fit")
+    chosen = deterministic_subset(samples, config.baselines.fit_images or len(samples), "fit")
     tenth = np.arange(len(chosen)) % 10 == 9
     over([s for s, last in zip(chosen, tenth, strict=True) if not last], "fitting", add_with_bounds)
     model.gram.fit()
@@ -102,7 +105,9 @@ def fit_scores(
     if deviations and model.gram.fitted:
         model.gram.weigh(torch.cat(deviations))
     model.mahalanobis.fit()
-    fit_distance(model.distance, model.backbone, chosen, config.images, hardware)
-    if pairs := over(fixed_sample(samples, config.baselines.safe_images, "fit"), "SAFE", attack):
+    fit_distance(model.distance, model.backbone, chosen, config.images, runtime)
+    if pairs := over(
+        deterministic_subset(samples, config.baselines.safe_images, "fit"), "SAFE", attack
+    ):
         torch.manual_seed(config.run.seed)
         model.safe.fit(*torch.cat(pairs).unbind(1))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datasets.benchmark import is_own
+from datasets.benchmark import is_custom
 from datasets.open_world import Benchmark
 from engine.build import restore_model
 from engine.checkpoint import Checkpoint
@@ -17,8 +17,8 @@ from engine.checks import check_images
 from engine.config.open_world import Config
 from engine.evaluations import Record, evaluated, images_key
 from engine.infer import infer, to_detections
-from engine.open_world.thresholds import shown
-from engine.runtime import Hardware
+from engine.open_world.thresholds import postprocess
+from engine.runtime import Runtime
 from evaluation.figures import draw_across_tasks, draw_images, plot_embeddings, plot_losses
 from evaluation.open_world import evaluate
 from evaluation.results import as_written, read_detections, write_detections
@@ -27,9 +27,9 @@ from models.o1o import O1O
 from util.arrays import spaced
 from util.batch import Batch
 from util.errors import UserError
-from util.process import is_first
+from util.process import is_main_process
 from util.structures import UNKNOWN, Array, Detections, Sample, relabelled
-from util.tensorboard import Curves, read_losses
+from util.tensorboard import TensorBoardLogger, read_losses
 
 DRAWN_IMAGES = 8
 EMBEDDED_IMAGES = 1000
@@ -50,7 +50,7 @@ def evaluation_samples(benchmark: Benchmark, config: Config, task: int) -> list[
 
 
 def _look(
-    model: DeformableDETR, samples: list[Sample], config: Config, hardware: Hardware
+    model: DeformableDETR, samples: list[Sample], config: Config, runtime: Runtime
 ) -> list[Seen]:
     embedded = {sample.id for sample in samples[:: 1 + len(samples) // EMBEDDED_IMAGES]}
 
@@ -74,9 +74,9 @@ def _look(
         return seen
 
     if config.evaluation.official_batches:
-        return infer(see, samples, config.images, hardware, "evaluating", "official")
+        return infer(see, samples, config.images, runtime, "evaluating", "official")
     distinct = list({sample.id: sample for sample in samples}.values())
-    seen = infer(see, distinct, config.images, hardware, "evaluating", "alone")
+    seen = infer(see, distinct, config.images, runtime, "evaluating", "alone")
     by_id = {sample.id: own for sample, own in zip(distinct, seen, strict=True)}
     return [by_id[sample.id] for sample in samples]
 
@@ -117,7 +117,7 @@ def _draw(
         by_task[task] = seen[row].by_scoring[scoring]
         draw_across_tasks(figures / "across_tasks.png", samples[row], by_task)
     best = model.scorings[0]  # as predict.py shows them
-    kept = [shown(seen[row].by_scoring[best], model, best) for row in rows]
+    kept = [postprocess(seen[row].by_scoring[best], model, best) for row in rows]
     return draw_images(figures / "detections.png", drawn, kept)
 
 
@@ -126,16 +126,16 @@ def _measure(
     config: Config,
     benchmark: Benchmark,
     samples: list[Sample],
-    hardware: Hardware,
+    runtime: Runtime,
     folder: Path,
 ) -> Record:
     task, settings = checkpoint.task, config.evaluation
-    model = restore_model(checkpoint, config, hardware.device)
-    hardware.place(model)
-    seen = _look(model, samples, config, hardware)
-    if not is_first():
+    model = restore_model(checkpoint, config, runtime.device)
+    runtime.place(model)
+    seen = _look(model, samples, config, runtime)
+    if not is_main_process():
         return {}
-    built_in, taught = not is_own(config.data.benchmark), benchmark.classes != checkpoint.classes
+    built_in, taught = not is_custom(config.data.benchmark), benchmark.classes != checkpoint.classes
     by_scoring = {}
     for scoring in model.scorings:
         found = [as_written(own.by_scoring[scoring]) for own in seen]
@@ -147,7 +147,7 @@ def _measure(
         for s, own in zip(samples, seen, strict=True)
     }
     write_detections(folder / "detections.json", images.values())
-    with Curves(folder, "evaluation") as curves:
+    with TensorBoardLogger(folder, "evaluation") as curves:
         curves.picture("detections", _draw(folder, samples, seen, model, config, task), task)
         curves.metrics(metrics, task)
 
@@ -162,7 +162,7 @@ def evaluate_task(
     checkpoint: Checkpoint[Config],
     config: Config,
     benchmark: Benchmark,
-    hardware: Hardware,
+    runtime: Runtime,
     folder: Path,
 ) -> tuple[Record, Path]:
     samples = evaluation_samples(benchmark, config, checkpoint.task)
@@ -170,4 +170,4 @@ def evaluate_task(
     check_images(samples)
     measure = partial(_measure, checkpoint, config, benchmark, samples)
     inputs = checkpoint.task, config.evaluation, images_key(samples)
-    return evaluated(measure, inputs, checkpoint, config.images, hardware, folder)
+    return evaluated(measure, inputs, checkpoint, config.images, runtime, folder)

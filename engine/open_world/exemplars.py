@@ -6,7 +6,7 @@ import numpy as np
 
 from engine.config.open_world import Config
 from engine.infer import infer
-from engine.runtime import Hardware
+from engine.runtime import Runtime
 from models.deformable_detr import DeformableDETR
 from util.batch import Batch
 from util.structures import Array, Sample
@@ -45,7 +45,7 @@ def select_exemplars(
     earlier: list[str],
     task: int,
     config: Config,
-    hardware: Hardware,
+    runtime: Runtime,
 ) -> list[str]:
     """The replay list after a task, from its unaugmented training images and the last list."""
 
@@ -56,7 +56,7 @@ def select_exemplars(
     new = [sample.id for sample in samples]
     if len(samples) > config.replay.keep_all:
         model.eval()
-        scores = infer(score, samples, config.images, hardware, "exemplars")
+        scores = infer(score, samples, config.images, runtime, "exemplars")
         new = extremes(samples, scores, model.classes.introduced(task), config.replay.exemplars)
     united = sorted({*earlier, *new})
     order = np.random.default_rng([config.run.seed, task]).permutation(len(united))

@@ -13,14 +13,14 @@ from datasets.pseudo_labels import DEPTH_MODEL
 from datasets.scenes.cache import folder as scenes_folder
 from engine.checks import check_images
 from engine.config.open_world import Config
-from engine.runtime import Hardware
+from engine.runtime import Runtime
 from models.geometry import load_estimator, picture_of_depth
-from util.distributed import barrier, my_shard
+from util.distributed import barrier, get_shard
 from util.errors import UserError
 from util.files import atomic_write, cache_folder, digest, file_stamp
 from util.image_files import IMAGE_SUFFIXES
 from util.images import is_whole, opened, read_image
-from util.process import progress, say
+from util.process import log, progress
 from util.structures import Array, Sample
 
 VERSION = 2  # of the cached maps
@@ -47,7 +47,7 @@ def _cached(
     )
     make = None
     # The second round is for nodes that do not share a cache.
-    first = my_shard(range(len(pairs)))
+    first = get_shard(range(len(pairs)))
     second = [row for row in range(local_rank, len(pairs), local_size) if row not in first]
     for rows in (first, second):
         share = (pairs[row] for row in rows)
@@ -88,7 +88,7 @@ def _from_folder(samples: list[Sample], folder: Path, cue: str) -> list[Sample]:
     return [by_id.get(sample.id, sample) for sample in maps]
 
 
-def cue_pictures(samples: list[Sample], config: Config, hardware: Hardware) -> list[Sample]:
+def cue_pictures(samples: list[Sample], config: Config, runtime: Runtime) -> list[Sample]:
     """The same samples, with their paths pointing at the cue."""
     cue, source = config.pseudo.cue, geometry_source(config)
     if cue == "rgb":
@@ -100,8 +100,8 @@ def cue_pictures(samples: list[Sample], config: Config, hardware: Hardware) -> l
 
     def prepare() -> Callable[[Sample], Array]:
         if source == "omnidata":
-            say("Omnidata's weights and code are for non-commercial use only.")
-        estimate = load_estimator(source, cue, hardware.device)
+            log("Omnidata's weights and code are for non-commercial use only.")
+        estimate = load_estimator(source, cue, runtime.device)
         return lambda sample: estimate(read_image(sample.path, sample.size))
 
     weights = [file_stamp(path) for path in sorted(Path(source).glob("*"))]  # if it is local

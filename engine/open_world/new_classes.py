@@ -7,49 +7,47 @@ from dataclasses import replace
 import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
 
-from datasets.benchmark import fixed_sample
+from datasets.benchmark import deterministic_subset
 from engine.checkpoint import Checkpoint
 from engine.config.open_world import Config
-from engine.features import describe_boxes
-from engine.runtime import Hardware
+from engine.features import embed_crops
+from engine.runtime import Runtime
 from models.backbone import Backbone
 from models.deformable_detr import DeformableDETR
 from util.arrays import unit
-from util.distributed import agreed
+from util.distributed import broadcast
 from util.images import read_image
 from util.structures import UNGROUPED, Array, ClassSplit, Sample
 
 CROPS_OF_A_CLASS = 8
 
 
-def _look_of(label: int, samples: list[Sample], backbone: Backbone, hardware: Hardware) -> Array:
+def _look_of(label: int, samples: list[Sample], backbone: Backbone, runtime: Runtime) -> Array:
     looks = [
-        describe_boxes(
-            backbone, read_image(s.path, s.size), s.boxes[s.labels == label][:1], hardware
-        )
-        for s in fixed_sample([s for s in samples if label in s.labels], CROPS_OF_A_CLASS)
+        embed_crops(backbone, read_image(s.path, s.size), s.boxes[s.labels == label][:1], runtime)
+        for s in deterministic_subset([s for s in samples if label in s.labels], CROPS_OF_A_CLASS)
     ]
-    return np.asarray(np.concatenate([np.zeros((1, backbone.general_layout[0])), *looks]).sum(0))
+    return np.asarray(np.concatenate([np.zeros((1, backbone.pretrained_shape[0])), *looks]).sum(0))
 
 
-def grouped(
-    classes: ClassSplit, samples: list[Sample], backbone: Backbone, hardware: Hardware
+def cluster_superclasses(
+    classes: ClassSplit, samples: list[Sample], backbone: Backbone, runtime: Runtime
 ) -> ClassSplit:
     """The K classes without a superclass form about √K, by their looks."""
     labels = [label for label, name in enumerate(classes.superclasses) if name == UNGROUPED]
     groups = list(range(len(labels)))
     if len(labels) > 2:
-        backbone.to(hardware.device).eval()
-        looks = np.stack([_look_of(label, samples, backbone, hardware) for label in labels])
+        backbone.to(runtime.device).eval()
+        looks = np.stack([_look_of(label, samples, backbone, runtime) for label in labels])
         tree = linkage(unit(looks), "ward")
-        groups = agreed(fcluster(tree, math.ceil(len(labels) ** 0.5), "maxclust").tolist())
+        groups = broadcast(fcluster(tree, math.ceil(len(labels) ** 0.5), "maxclust").tolist())
     superclasses = list(classes.superclasses)
     for label, group in zip(labels, groups, strict=True):
         superclasses[label] = f"like {classes.names[labels[groups.index(group)]]}"
     return replace(classes, superclasses=tuple(superclasses))
 
 
-def grown(start: Checkpoint[Config], model: DeformableDETR) -> Checkpoint[Config]:
+def expand_class_heads(start: Checkpoint[Config], model: DeformableDETR) -> Checkpoint[Config]:
     """The checkpoint with the model's classes. What it knows keeps its weights, by name."""
     old, new = start.classes, model.classes
     if old == new:

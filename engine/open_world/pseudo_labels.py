@@ -17,10 +17,10 @@ from datasets.pseudo_labels import (
     write_proposals,
 )
 from engine.config.open_world import Config
-from engine.features import general_maps
+from engine.features import pretrained_feature_maps
 from engine.infer import infer
 from engine.open_world.geometry_maps import cue_pictures, geometry_source
-from engine.runtime import Hardware
+from engine.runtime import Runtime
 from engine.storage import load, save
 from engine.train import derived_seed, fit
 from evaluation.figures import draw_pseudo_labels
@@ -30,11 +30,11 @@ from models.pretrained import load_pretrained
 from models.proposals import ProposalNetwork
 from models.segments import object_segments
 from util.batch import Batch
-from util.boxes import iou, share_inside
-from util.distributed import agreed
+from util.boxes import ioa, iou
+from util.distributed import broadcast
 from util.errors import UserError
 from util.files import cache_folder, digest, file_stamp
-from util.process import is_first, say
+from util.process import is_main_process, log
 from util.structures import ClassSplit, Sample, annotation_digest
 
 VERSION = 1  # of the cached proposals: raise it with any change to how they are made
@@ -54,17 +54,17 @@ def _train_and_propose(
     network: ProposalNetwork,
     pictures: list[Sample],
     config: Config,
-    hardware: Hardware,
+    runtime: Runtime,
     folder: Path,
 ) -> list[Proposals]:
-    hardware.place(network)
+    runtime.place(network)
     recolour = config.images.recolour and config.pseudo.cue == "rgb"
     images = replace(config.images, train_sides=(), crop=False, recolour=recolour)
     usable = [s.select((s.boxes[:, 2:] - s.boxes[:, :2]).min(1) >= 1) for s in pictures]
     usable = [sample for sample in usable if len(sample.labels) and min(sample.size) >= 32]
     if not usable:
         raise UserError("no training image has a known box to learn proposals from; use --cue none")
-    fit(network, usable, images, config.train_proposals, config.run, hardware, folder, "proposals")
+    fit(network, usable, images, config.train_proposals, config.run, runtime, folder, "proposals")
 
     def propose(batch: Batch, samples: Sequence[Sample]) -> list[Proposals]:
         return [
@@ -75,32 +75,32 @@ def _train_and_propose(
         ]
 
     network.eval()
-    return infer(propose, pictures, images, hardware, "proposing")
+    return infer(propose, pictures, images, runtime, "proposing")
 
 
 def _proposals(
     network: ProposalNetwork,
     pictures: list[Sample],
     config: Config,
-    hardware: Hardware,
+    runtime: Runtime,
     folder: Path,
 ) -> list[Proposals]:
     """Runs that differ only in the detector share them, through the cache."""
     recipe: list[object] = [config.pseudo.cue, config.proposals, config.train_proposals]
-    recipe += [config.images, config.run.seed, config.run.max_steps, hardware.precision]
+    recipe += [config.images, config.run.seed, config.run.max_steps, runtime.precision]
     key = digest([*recipe, annotation_digest(pictures), *(file_stamp(s.path) for s in pictures)])
     path = cache_folder() / f"proposals-v{VERSION}" / f"{key}.pt"
     cached = {}
     with suppress(UserError):  # it is absent, or cut short
-        cached = load(path) if is_first() else {}
-    if agreed(bool(cached)):
-        say(f"proposals: cached in {path}")
-        if not is_first():
+        cached = load(path) if is_main_process() else {}
+    if broadcast(bool(cached)):
+        log(f"proposals: cached in {path}")
+        if not is_main_process():
             return []
         parts = (cached[name].split(cached["counts"]) for name in Proposals._fields)
         return [Proposals(b.numpy(), s.numpy()) for b, s in zip(*parts, strict=True)]
-    found = _train_and_propose(network, pictures, config, hardware, folder)
-    if is_first():
+    found = _train_and_propose(network, pictures, config, runtime, folder)
+    if is_main_process():
         joined = (torch.from_numpy(np.concatenate(part)) for part in zip(*found, strict=True))
         counts = [len(proposals.scores) for proposals in found]
         save(path, dict(zip(Proposals._fields, joined, strict=True)) | {"counts": counts})
@@ -114,7 +114,7 @@ def _single(segments: Proposals, sample: Sample) -> Proposals:
     wholes, kept = sample.boxes, []
     for row, box in enumerate(segments.boxes):
         crowd = ((box[:2] < centres) & (centres < box[2:])).all(1).sum() >= 3
-        if not crowd and share_inside(box, wholes).max(initial=0) < 0.7:
+        if not crowd and ioa(box, wholes).max(initial=0) < 0.7:
             wholes = np.vstack([wholes, box])
             kept.append(row)
     return Proposals(segments.boxes[kept], segments.scores[kept])
@@ -137,23 +137,25 @@ def for_uniform_images(
 
 
 def _segments(
-    detector: DeformableDETR, samples: list[Sample], config: Config, hardware: Hardware
+    detector: DeformableDETR, samples: list[Sample], config: Config, runtime: Runtime
 ) -> list[Proposals]:
     def propose(batch: Batch, group: Sequence[Sample]) -> list[Proposals]:
-        found = map(object_segments, general_maps(detector.backbone, batch).cpu().numpy())
+        found = map(
+            object_segments, pretrained_feature_maps(detector.backbone, batch).cpu().numpy()
+        )
         return [
             _single(Proposals(boxes * (s.size * 2), scores), s)
             for (boxes, scores), s in zip(found, group, strict=True)
         ]
 
     detector.eval()
-    found = infer(propose, samples, config.images, hardware, "segmenting")
+    found = infer(propose, samples, config.images, runtime, "segmenting")
     return for_uniform_images(found, samples, config.pseudo)
 
 
 def _read(path: Path, samples: list[Sample], known: Sequence[str]) -> dict[str, Proposals]:
     """By one process: parsing a full benchmark's file takes gigabytes."""
-    return agreed(read_proposals(path, samples, known) if is_first() else {})
+    return broadcast(read_proposals(path, samples, known) if is_main_process() else {})
 
 
 def given_file(config: Config, task: int) -> Path | None:
@@ -177,7 +179,7 @@ def given_proposals(
             "that task's file, or write {task} in the path"
         )
     if absent:
-        say(f"{path} has no boxes for {absent:,} of {len(new):,} images")
+        log(f"{path} has no boxes for {absent:,} of {len(new):,} images")
     return proposals
 
 
@@ -186,20 +188,20 @@ def make_proposals(
     config: Config,
     detector: DeformableDETR,
     task: int,
-    hardware: Hardware,
+    runtime: Runtime,
     folder: Path,
 ) -> dict[str, Proposals]:
     """`samples` hold the boxes of the classes known so far, and no others."""
     classes = detector.classes
     path, known = folder / FILE_NAME, classes.names[: classes.known(task)]
-    if not agreed(path.exists()):
+    if not broadcast(path.exists()):
         if config.pseudo.cue == "features":
-            pictures, found = samples, _segments(detector, samples, config, hardware)
+            pictures, found = samples, _segments(detector, samples, config, runtime)
         else:
             network = _new_network(config)  # wrong weights should show before hours of maps
-            pictures = cue_pictures(samples, config, hardware)
-            found = _proposals(network, pictures, config, hardware, folder)
-        if is_first():
+            pictures = cue_pictures(samples, config, runtime)
+            found = _proposals(network, pictures, config, runtime, folder)
+        if is_main_process():
             proposals = {sample.id: own for sample, own in zip(samples, found, strict=True)}
             shown = add_pseudo_labels(pictures[:8], proposals, classes, config)
             draw_pseudo_labels(folder / "figures" / "pseudo_labels.png", shown, classes)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from datasets.benchmark import is_own
-from datasets.open_world import Benchmark, OwnBenchmark, open_benchmark
+from datasets.benchmark import is_custom
+from datasets.open_world import Benchmark, CustomBenchmark, open_benchmark
 from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint
 from engine.config.command import Command
 from engine.config.open_world import Config
@@ -18,11 +18,11 @@ from engine.open_world.evaluate import evaluate_task
 from engine.open_world.task import train_task
 from engine.open_world.teach import teach
 from engine.run import locked, say_where
-from engine.runtime import Hardware
+from engine.runtime import Runtime
 from evaluation.tables import caption, markdown, metrics_table, notes, scoring_of
 from util.config import override_sections
 from util.errors import UserError
-from util.process import say
+from util.process import log
 
 MOST_QUERIES = 900
 
@@ -37,7 +37,7 @@ def _starting_point(
         task = command.task or start.task + 1
         if command.teach and task != start.task + 1:
             raise UserError(f"--teach trains task {start.task + 1} of {start.path}; drop --task")
-        if task == 1 and is_own(flags.get("benchmark")):  # any run can start a user's dataset
+        if task == 1 and is_custom(flags.get("benchmark")):  # any run can start a user's dataset
             return task, start
     elif task == 1:
         return task, None
@@ -62,7 +62,7 @@ def _inherited(start: Checkpoint[Config], typed: dict[str, Any]) -> dict[str, An
         dropped.add("cue")
     flags = {name: value for name, value in start.flags.items() if name not in dropped}
     if "pseudo_labels" in start.flags.keys() - flags.keys() - typed.keys() and "cue" not in typed:
-        say(f"{start.flags['pseudo_labels']} has no {{task}} in its path, so it is not used again")
+        log(f"{start.flags['pseudo_labels']} has no {{task}} in its path, so it is not used again")
     if "proposal_backbone" not in typed:
         flags["proposal_backbone_weights"] = start.config.proposals.backbone_weights
     flags["preset"] = start.config.run.preset
@@ -92,14 +92,14 @@ def _queries_for(benchmark: Benchmark, task: int) -> int:
     return min(MOST_QUERIES, math.ceil(1.5 * np.quantile(counts, 0.9)))
 
 
-def run_task(command: Command, typed: dict[str, Any], hardware: Hardware) -> None:
+def run_task(command: Command, typed: dict[str, Any], runtime: Runtime) -> None:
     task, start = _starting_point(command, typed)
     inherited = _inherited(start, typed) if start else {}
     if command.teach:  # one lesson without replay must not make every later one forget
         inherited.pop("replay", None)
     flags = command.with_benchmark(inherited | typed)
     config, folder = make_config(flags, task), command.output_folder(flags) / f"task{task}"
-    say(
+    log(
         f"{flags['benchmark']}, task {task}: {config.model.method}, preset {config.run.preset}, "
         f"in {folder}"
     )
@@ -110,22 +110,22 @@ def run_task(command: Command, typed: dict[str, Any], hardware: Hardware) -> Non
     benchmark = open_benchmark(config.data, command.download)
     if not command.teach:
         _require_planned(task, benchmark, start)
-    if isinstance(benchmark, OwnBenchmark) and not command.teach:
-        say(benchmark.dataset.summary())
+    if isinstance(benchmark, CustomBenchmark) and not command.teach:
+        log(benchmark.dataset.summary())
         may_grow = start is None or config.model.dense_queries  # others have weights of their own
         queries = _queries_for(benchmark, task) if may_grow and "queries" not in typed else 0
         if queries > config.model.queries:
-            say(f"its images are crowded, so the detector gets {queries} queries")
+            log(f"its images are crowded, so the detector gets {queries} queries")
             config = override_sections(config, {"queries": queries})
     with locked(folder):
         if command.teach and start:
             checkpoint = teach(
-                Path(command.teach), config, flags, benchmark, start, hardware, folder
+                Path(command.teach), config, flags, benchmark, start, runtime, folder
             )
         else:
-            checkpoint = train_task(task, config, flags, benchmark, start, hardware, folder)
-        record, folder = evaluate_task(checkpoint, config, benchmark, hardware, folder)
+            checkpoint = train_task(task, config, flags, benchmark, start, runtime, folder)
+        record, folder = evaluate_task(checkpoint, config, benchmark, runtime, folder)
     sources = record["by_source"] if len(record["by_source"]) > 1 else {}
     table = metrics_table({f"task {task}": record} | sources, scoring_of(record))
-    say("\n".join(["", caption(record), markdown(table), *notes(record)]))
+    log("\n".join(["", caption(record), markdown(table), *notes(record)]))
     say_where(folder)

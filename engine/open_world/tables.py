@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from datasets.benchmark import is_own
+from datasets.benchmark import is_custom
 from datasets.open_world import open_benchmark
 from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint
 from engine.config.command import Command
 from engine.config.open_world import Config
 from engine.open_world.evaluate import evaluate_task
 from engine.run import locked
-from engine.runtime import Hardware
+from engine.runtime import Runtime
 from evaluation.tables import caption, metrics_table, notes, paper_table, scoring_of, show_tables
 from util.config import override_sections, to_flat_dict
 from util.errors import UserError
-from util.process import say
+from util.process import log
 
 
 def _checkpoints(command: Command, flags: dict[str, Any]) -> Iterator[Checkpoint[Config]]:
@@ -31,7 +31,9 @@ def _checkpoints(command: Command, flags: dict[str, Any]) -> Iterator[Checkpoint
     tasks: dict[tuple[object, int], Path] = {}
     for checkpoint in map(load_checkpoint, paths):
         benchmark, task = checkpoint.config.data.benchmark, checkpoint.task
-        wanted = benchmark if is_own(flags.get("benchmark")) else flags.get("benchmark", benchmark)
+        wanted = (
+            benchmark if is_custom(flags.get("benchmark")) else flags.get("benchmark", benchmark)
+        )
         if (wanted, command.task or task) != (benchmark, task):
             continue
         if (other := tasks.setdefault((benchmark, task), checkpoint.path)) != checkpoint.path:
@@ -44,12 +46,12 @@ def _checkpoints(command: Command, flags: dict[str, Any]) -> Iterator[Checkpoint
         )
 
 
-def evaluate_tasks(command: Command, flags: dict[str, Any], hardware: Hardware) -> None:
+def evaluate_tasks(command: Command, flags: dict[str, Any], runtime: Runtime) -> None:
     """Prints and writes the paper's table. Flags that only concern training are ignored."""
     shared = {"subset", "max_images", "scoring", "eval_on", "test_list", "official_batches"}
     usable = shared | {"data", "short_side", "long_side", "threshold"}
     changes = {name: value for name, value in flags.items() if name in usable}
-    if is_own(flags.get("benchmark")):
+    if is_custom(flags.get("benchmark")):
         changes["benchmark"] = flags["benchmark"]
     records: dict[Path, list[dict[str, Any]]] = {}
     stems: dict[tuple[Path, str], Path] = {}
@@ -60,12 +62,12 @@ def evaluate_tasks(command: Command, flags: dict[str, Any], hardware: Hardware) 
         output = command.output_folder(checkpoint.flags)
         if command.output is None and checkpoint.path.parent.name == f"task{checkpoint.task}":
             output = checkpoint.path.parent.parent if checkpoint.path.name == FILE_NAME else output
-        say(f"{config.data.benchmark}, task {checkpoint.task}: evaluating {checkpoint.path}")
+        log(f"{config.data.benchmark}, task {checkpoint.task}: evaluating {checkpoint.path}")
         if benchmark is None or benchmark.config != config.data:
             benchmark = open_benchmark(config.data, command.download)
         with locked(folder := output / f"task{checkpoint.task}"):
-            record, folder = evaluate_task(checkpoint, config, benchmark, hardware, folder)
-        say(f"  results in {folder}")
+            record, folder = evaluate_task(checkpoint, config, benchmark, runtime, folder)
+        log(f"  results in {folder}")
         # Like the first task's own results, the table of another evaluation gets another name.
         name = f"results-{benchmark.name}" + (f"-{folder.name}" if folder.parent != output else "")
         stem = stems.setdefault((output, benchmark.name), output / name)

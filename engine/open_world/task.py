@@ -6,32 +6,32 @@ from typing import Any
 
 import torch
 
-from datasets.benchmark import is_own
+from datasets.benchmark import is_custom
 from datasets.open_world import Benchmark
 from engine.build import build_model, require_scoring
-from engine.checkpoint import FILE_NAME, Checkpoint, Moments, load_checkpoint
+from engine.checkpoint import FILE_NAME, Checkpoint, OptimizerState, load_checkpoint
 from engine.checks import check_images, require_batches
 from engine.config.open_world import Config
 from engine.open_world.evaluate import evaluation_samples
 from engine.open_world.exemplars import select_exemplars
 from engine.open_world.geometry_maps import geometry_source
-from engine.open_world.new_classes import grouped, grown
+from engine.open_world.new_classes import cluster_superclasses, expand_class_heads
 from engine.open_world.pseudo_labels import (
     add_pseudo_labels,
     given_file,
     given_proposals,
     make_proposals,
 )
-from engine.open_world.thresholds import calibrate
-from engine.run import claim, finished, tidy, training_record
-from engine.runtime import Hardware
+from engine.open_world.thresholds import fit_thresholds
+from engine.run import claim, finished, remove_resume_files, training_record
+from engine.runtime import Runtime
 from engine.train import fit
 from models.deformable_detr import DeformableDETR
 from models.pretrained import load_pretrained
 from util.config import to_flat_dict
-from util.distributed import agreed
+from util.distributed import broadcast
 from util.files import file_digest, read_lines, write_text
-from util.process import is_first, say
+from util.process import is_main_process, log
 from util.structures import UNGROUPED, ClassSplit, Sample, annotation_digest
 
 
@@ -41,11 +41,11 @@ def train_task(
     flags: dict[str, Any],
     benchmark: Benchmark,
     start: Checkpoint[Config] | None,
-    hardware: Hardware,
+    runtime: Runtime,
     folder: Path,
 ) -> Checkpoint[Config]:
     classes = benchmark.classes
-    if is_own(config.data.benchmark):  # the model has no place for later classes until they come
+    if is_custom(config.data.benchmark):  # the model has no place for later classes until they come
         classes = (start.classes if start else classes).extended(
             task - 1, classes, classes.introduced(task)
         )
@@ -53,41 +53,41 @@ def train_task(
     # From here on, no object of a later task exists.
     samples = [sample.only(known) for sample in benchmark.train(task)]
     if claim(folder, task_identity(config, classes, task, samples, start)):
-        return load_checkpoint(tidy(folder))
+        return load_checkpoint(remove_resume_files(folder))
 
     # Whatever can be wrong with the inputs shows before any training.
     _check_batches(config, task)
     check_images(samples)
     check_images(evaluation_samples(benchmark, config, task))
-    model, moments = starting_model(config, classes, task, samples, start, hardware)
+    model, moments = starting_model(config, classes, task, samples, start, runtime)
     classes = model.classes
     from_authors = config.replay.replay_lists == "authors"
     exemplars = benchmark.authors_exemplars(task) if from_authors else None
-    earlier = exemplars or earlier_exemplars(model, config, benchmark, task, start, hardware)
+    earlier = exemplars or earlier_exemplars(model, config, benchmark, task, start, runtime)
     replayed = [sample.only(known) for sample in benchmark.earlier_images(earlier, task)]
     check_images(replayed)
     everything = list({sample.id: sample for sample in samples + replayed}.values())
-    say(f"{len(samples):,} training images, {len(known)} known classes ({len(introduced)} new)")
+    log(f"{len(samples):,} training images, {len(known)} known classes ({len(introduced)} new)")
 
     # 1. Pseudo-labels
     proposals = given_proposals(samples, replayed, config, classes, task)
     if proposals is None:
-        proposals = make_proposals(everything, config, model, task, hardware, folder)
+        proposals = make_proposals(everything, config, model, task, runtime, folder)
 
     # 2. Training, with the labels of this task's classes alone
     current = add_pseudo_labels([s.only(introduced) for s in samples], proposals, classes, config)
     schedule = config.train if task == 1 else config.train_later
     moments = fit(
-        model, current, config.images, schedule, config.run, hardware, folder, "train", moments
+        model, current, config.images, schedule, config.run, runtime, folder, "train", moments
     )
 
     # 3. Exemplars
     listed = folder / "exemplars.txt"
-    if agreed(listed.exists()):
+    if broadcast(listed.exists()):
         exemplars = read_lines(listed)
     else:
-        exemplars = exemplars or select_exemplars(model, current, earlier, task, config, hardware)
-        if is_first():
+        exemplars = exemplars or select_exemplars(model, current, earlier, task, config, runtime)
+        if is_main_process():
             write_text(listed, "".join(f"{image_id}\n" for image_id in exemplars))
 
     # 4. Replay, with the labels of every known class
@@ -95,13 +95,13 @@ def train_task(
     replay = [sample for sample in labelled if sample.id in kept]
     if task > 1 and config.replay.replay and replay:
         moments = moments if config.replay.keep_moments else {}
-        stage = config.train_replay, config.run, hardware, folder, "replay"
+        stage = config.train_replay, config.run, runtime, folder, "replay"
         moments = fit(model, replay, config.images, *stage, moments)
 
     # 5. Thresholds
-    calibrate(model, labelled, config, hardware)
+    fit_thresholds(model, labelled, config, runtime)
 
-    record = provenance(config, schedule.batch_size, samples, hardware)
+    record = provenance(config, schedule.batch_size, samples, runtime)
     state = model.state_dict(), moments, replay, record
     return finished(Checkpoint(folder / FILE_NAME, config, flags, classes, task, *state))
 
@@ -121,14 +121,14 @@ def task_identity(
     else:
         free |= set(asdict(config.train))
     settings = {name: value for name, value in to_flat_dict(config).items() if name not in free}
-    if is_own(config.data.benchmark):
+    if is_custom(config.data.benchmark):
         settings["benchmark"] = "your own"
     known = classes.known(task)
     data: dict[str, Any] = {"training_annotations": annotation_digest(samples)}
     data["classes"] = [*classes.names[:known]]
     data["superclasses"] = [*classes.superclasses[:known]]
-    if (file := given_file(config, task)) and agreed(file.exists()):  # a finished run needs none
-        data["pseudo_label_digest"] = agreed(file_digest(file)[:16] if is_first() else "")
+    if (file := given_file(config, task)) and broadcast(file.exists()):  # a finished run needs none
+        data["pseudo_label_digest"] = broadcast(file_digest(file)[:16] if is_main_process() else "")
     return settings | data | {"starting_weights": start and start.digest}
 
 
@@ -147,25 +147,25 @@ def starting_model(
     task: int,
     samples: list[Sample],
     start: Checkpoint[Config] | None,
-    hardware: Hardware,
-) -> tuple[DeformableDETR, Moments]:
+    runtime: Runtime,
+) -> tuple[DeformableDETR, OptimizerState]:
     """On its device, with the optimiser's moments. Its classes all have a superclass."""
 
-    def filled(classes: ClassSplit) -> tuple[DeformableDETR, Moments]:
+    def filled(classes: ClassSplit) -> tuple[DeformableDETR, OptimizerState]:
         torch.manual_seed(config.run.seed)
         model = build_model(config, classes, task)
         require_scoring(model, config)
         if start is None:
             load_pretrained(model.backbone, config.model.backbone_weights, "--backbone-weights")
             return model, {}
-        fitting = grown(start, model)
-        fitting.fill(model)
+        fitting = expand_class_heads(start, model)
+        fitting.load_into(model)
         return model, fitting.moments if config.replay.keep_moments else {}
 
     model, moments = filled(classes)
     if UNGROUPED in classes.superclasses:
-        model, moments = filled(grouped(classes, samples, model.backbone, hardware))
-    hardware.place(model)
+        model, moments = filled(cluster_superclasses(classes, samples, model.backbone, runtime))
+    runtime.place(model)
     return model, moments
 
 
@@ -175,7 +175,7 @@ def earlier_exemplars(
     benchmark: Benchmark,
     task: int,
     start: Checkpoint[Config] | None,
-    hardware: Hardware,
+    runtime: Runtime,
 ) -> list[str]:
     if start is None or task == 1:
         return []
@@ -185,15 +185,15 @@ def earlier_exemplars(
     for earlier in range(1, task):  # an official checkpoint comes without them
         samples = [s.only(benchmark.classes.introduced(earlier)) for s in benchmark.train(earlier)]
         check_images(samples)
-        exemplars = select_exemplars(model, samples, exemplars, earlier, config, hardware)
+        exemplars = select_exemplars(model, samples, exemplars, earlier, config, runtime)
     return exemplars
 
 
 def provenance(
-    config: Config, batch_size: int, samples: list[Sample], hardware: Hardware
+    config: Config, batch_size: int, samples: list[Sample], runtime: Runtime
 ) -> dict[str, Any]:
     file = None if config.pseudo.cue == "none" else config.pseudo.pseudo_labels
-    return training_record(config, batch_size, samples, hardware) | {
+    return training_record(config, batch_size, samples, runtime) | {
         "cue": file or config.pseudo.cue,
         "geometry": "none" if file else geometry_source(config),
     }

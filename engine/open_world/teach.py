@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from datasets.custom.dataset import OwnDataset
+from datasets.custom.dataset import CustomDataset
 from datasets.open_world import Benchmark
 from engine.build import restore_model
 from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint
@@ -22,17 +22,17 @@ from engine.infer import infer, to_detections
 from engine.open_world.evaluate import evaluation_samples
 from engine.open_world.exemplars import select_exemplars
 from engine.open_world.task import earlier_exemplars, provenance, starting_model, task_identity
-from engine.open_world.thresholds import calibrate, shown
-from engine.run import claim, finished, tidy
-from engine.runtime import Hardware
+from engine.open_world.thresholds import fit_thresholds, postprocess
+from engine.run import claim, finished, remove_resume_files
+from engine.runtime import Runtime
 from engine.storage import load, save
 from engine.train import fit
 from models.deformable_detr import DeformableDETR
 from util.batch import Batch
 from util.boxes import iou
-from util.distributed import agreed
+from util.distributed import broadcast
 from util.errors import UserError
-from util.process import is_first, say
+from util.process import is_main_process, log
 from util.structures import (
     ClassSplit,
     Detections,
@@ -50,8 +50,8 @@ def read_lesson(
     path: Path, start: Checkpoint[Config], benchmark: Benchmark
 ) -> tuple[ClassSplit, list[Sample]]:
     """The run's known classes and the file's new ones, and the file's training images."""
-    dataset, old = OwnDataset(path, benchmark.subset, needs_test=False), start.classes
-    say(dataset.summary())
+    dataset, old = CustomDataset(path, benchmark.subset, needs_test=False), start.classes
+    log(dataset.summary())
     own = dataset.classes
     known = old.extended(start.task, own, ())
     new = [
@@ -65,7 +65,7 @@ def read_lesson(
     tested = {sample.path.resolve() for sample in benchmark.test()}
     samples = [sample for sample in dataset.splits["train"] if sample.path.resolve() not in tested]
     if skipped := len(dataset.splits["train"]) - len(samples):
-        say(f"  {skipped:,} of them are {benchmark.name}'s test images, and are not trained on")
+        log(f"  {skipped:,} of them are {benchmark.name}'s test images, and are not trained on")
     if lost := [label for label in new if not any(label in s.labels for s in samples)]:
         raise UserError(f"{path} shows {own.names[lost[0]]!r} only in test images; add others")
     samples = relabelled(samples, own, classes)
@@ -79,11 +79,11 @@ def _exemplars(
     start: Checkpoint[Config],
     config: Config,
     benchmark: Benchmark,
-    hardware: Hardware,
+    runtime: Runtime,
 ) -> list[Sample]:
     exemplars = start.exemplars
     if exemplars is None:
-        ids = earlier_exemplars(earlier, config, benchmark, start.task + 1, start, hardware)
+        ids = earlier_exemplars(earlier, config, benchmark, start.task + 1, start, runtime)
         return [s.only(range(earlier.known)) for s in benchmark.earlier_images(ids, start.task)]
     if not all(sample.path.exists() for sample in exemplars):  # the dataset may have moved
         moved = benchmark.earlier_images([s.id for s in exemplars], benchmark.tasks, False)
@@ -93,7 +93,7 @@ def _exemplars(
     return exemplars
 
 
-def completed(sample: Sample, found: Detections, classes: ClassSplit) -> Sample:
+def merge_pseudo_labels(sample: Sample, found: Detections, classes: ClassSplit) -> Sample:
     """With the detections that lie on none of its true boxes. A pseudo-label gives way to them."""
 
     def apart(first: Sample, second: Sample) -> Sample:
@@ -113,21 +113,21 @@ def _self_labelled(
     labels: Sequence[int],
     classes: ClassSplit,
     config: Config,
-    hardware: Hardware,
+    runtime: Runtime,
 ) -> list[Sample]:
     """With what `predict.py` would show of these labels of the model."""
     scoring = model.scorings[0]
 
     def label(batch: Batch, group: Sequence[Sample]) -> list[Sample]:
         everything = to_detections(model.detect(batch, scoring), group, model.classes)
-        kept = (shown(found, model, scoring) for found in everything)
+        kept = (postprocess(found, model, scoring) for found in everything)
         return [
-            completed(sample, found.select(np.isin(found.labels, labels)), classes)
+            merge_pseudo_labels(sample, found.select(np.isin(found.labels, labels)), classes)
             for sample, found in zip(group, kept, strict=True)
         ]
 
     model.eval()
-    return infer(label, samples, config.images, hardware, "labelling", "alone")
+    return infer(label, samples, config.images, runtime, "labelling", "alone")
 
 
 def _one_for_each_image(
@@ -141,7 +141,7 @@ def _one_for_each_image(
             given = Detections(
                 exemplar.boxes, np.ones(len(exemplar.labels)), exemplar.labels, classes
             )
-            exemplar = replace(completed(true, given, classes), id=exemplar.id)
+            exemplar = replace(merge_pseudo_labels(true, given, classes), id=exemplar.id)
         by_path[exemplar.path] = exemplar
     return list(by_path.values())
 
@@ -152,29 +152,29 @@ def teach(
     flags: dict[str, Any],
     benchmark: Benchmark,
     start: Checkpoint[Config],
-    hardware: Hardware,
+    runtime: Runtime,
     folder: Path,
 ) -> Checkpoint[Config]:
     task, (classes, given) = start.task + 1, read_lesson(lesson, start, benchmark)
     if claim(folder, task_identity(config, classes, task, given, start)):
-        return load_checkpoint(tidy(folder))
+        return load_checkpoint(remove_resume_files(folder))
 
-    hardware.place(earlier := restore_model(start, config, hardware.device))
+    runtime.place(earlier := restore_model(start, config, runtime.device))
     exemplars = []
     if config.replay.replay:
-        exemplars = _exemplars(earlier, start, config, benchmark, hardware)
+        exemplars = _exemplars(earlier, start, config, benchmark, runtime)
     exemplars, new = relabelled(exemplars, start.classes, classes), classes.introduced(task)
     for samples in (given, exemplars, evaluation_samples(benchmark, config, task)):
         check_images(samples)
-    model, moments = starting_model(config, classes, task, given, start, hardware)
-    say(f"teaching {', '.join(classes.names[new.start :])}, with {len(exemplars):,} exemplars")
-    stage = config.run, hardware, folder
+    model, moments = starting_model(config, classes, task, given, start, runtime)
+    log(f"teaching {', '.join(classes.names[new.start :])}, with {len(exemplars):,} exemplars")
+    stage = config.run, runtime, folder
 
     # 1. The earlier detector labels the objects that it knows, and its unknowns as pseudo-labels
     both = _one_for_each_image(given, exemplars, classes)
     taught, rest = both[: len(given)], both[len(given) :]
     every_label = range(start.classes.unknown + 1)
-    taught = _self_labelled(earlier, taught, every_label, classes, config, hardware)
+    taught = _self_labelled(earlier, taught, every_label, classes, config, runtime)
     del earlier
 
     # 2. Training on the new images
@@ -182,12 +182,12 @@ def teach(
 
     # 3. The new detector labels the new objects that nobody has
     path = folder / "stages" / "labels.pt"
-    if not agreed(path.exists()):
-        calibrate(model, taught, config, hardware)
-        labelled = _self_labelled(model, taught + rest, new, classes, config, hardware)
-        if is_first():
+    if not broadcast(path.exists()):
+        fit_thresholds(model, taught, config, runtime)
+        labelled = _self_labelled(model, taught + rest, new, classes, config, runtime)
+        if is_main_process():
             save(path, {"samples": to_records(labelled)})
-    labelled = agreed(from_records(load(path)["samples"]) if is_first() else [])
+    labelled = broadcast(from_records(load(path)["samples"]) if is_main_process() else [])
 
     # 4. Replay, on both
     if exemplars:
@@ -197,10 +197,10 @@ def teach(
 
     # 5. Exemplars and thresholds
     ids = [sample.id for sample in exemplars]
-    kept = set(select_exemplars(model, labelled[: len(given)], ids, task, config, hardware))
-    calibrate(model, labelled, config, hardware)
+    kept = set(select_exemplars(model, labelled[: len(given)], ids, task, config, runtime))
+    fit_thresholds(model, labelled, config, runtime)
 
-    record = provenance(config, config.train_later.batch_size, given, hardware)
+    record = provenance(config, config.train_later.batch_size, given, runtime)
     record |= {"cue": "the earlier detector", "geometry": "none", "taught": lesson.name}
     unused = [] if exemplars else relabelled(start.exemplars or [], start.classes, classes)
     state = model.state_dict(), moments, unused + [s for s in labelled if s.id in kept], record

@@ -9,9 +9,9 @@ from torch import Tensor
 from engine.config.open_world import Config
 from engine.features import fit_distance
 from engine.infer import infer, to_detections
-from engine.runtime import Hardware
-from evaluation.display import best_cut, worth_showing
-from evaluation.open_world import judge
+from engine.runtime import Runtime
+from evaluation.display import best_f1_threshold, filter_detections
+from evaluation.open_world import match_detections
 from models.config import Scoring
 from models.deformable_detr import DeformableDETR
 from models.o1o import O1O
@@ -30,25 +30,25 @@ def shown_scores(model: DeformableDETR, scoring: str) -> tuple[float, float]:
     return known, unknown
 
 
-def shown(
+def postprocess(
     found: Detections, model: DeformableDETR, scoring: Scoring, min_score: float | None = None
 ) -> Detections:
     """What `predict.py` keeps. `min_score` replaces the fitted scores, and 0 keeps everything."""
     if min_score == 0:
         return found
     if min_score is not None:
-        return worth_showing(found, min_score, min_score, len(found))
+        return filter_detections(found, min_score, min_score, len(found))
     most = MOST_UNKNOWNS if scoring == "objectness" else MOST_UNRANKED_UNKNOWNS
-    return worth_showing(found, *shown_scores(model, scoring), most)
+    return filter_detections(found, *shown_scores(model, scoring), most)
 
 
-def calibrate(
-    model: DeformableDETR, samples: list[Sample], config: Config, hardware: Hardware
+def fit_thresholds(
+    model: DeformableDETR, samples: list[Sample], config: Config, runtime: Runtime
 ) -> None:
     """`samples` hold the known objects, and pseudo-labels to stand for the unknown ones."""
     model.eval()
     if model.dense:
-        fit_distance(model.distance, model.backbone, samples, config.images, hardware)
+        fit_distance(model.distance, model.backbone, samples, config.images, runtime)
     picks = np.random.default_rng(config.run.seed).permutation(len(samples))[:IMAGES]
     samples, unknown = [samples[index] for index in sorted(picks)], model.classes.unknown
 
@@ -60,17 +60,15 @@ def calibrate(
         found = to_detections(model.select(outputs, model.scorings[0]), group, model.classes)
         return [(scores[index][matched[index]], own) for index, own in enumerate(found)]
 
-    scores, found = zip(
-        *infer(measure, samples, config.images, hardware, "thresholds"), strict=True
-    )
+    scores, found = zip(*infer(measure, samples, config.images, runtime, "thresholds"), strict=True)
     if isinstance(model, O1O) and len(unknown_scores := torch.cat(scores)):
         model.fit_threshold(unknown_scores)
     if not config.model.objectness:
         return
 
     def fitted_cut(labels: Array, known_score: float, most_unknowns: int) -> float:
-        kept = [worth_showing(own, known_score, 0, most_unknowns) for own in found]
-        cut = best_cut(judge(samples, kept, model.known, unknown), labels)
+        kept = [filter_detections(own, known_score, 0, most_unknowns) for own in found]
+        cut = best_f1_threshold(match_detections(samples, kept, model.known, unknown), labels)
         return 0.5 if cut is None else cut
 
     # Known first: the unknowns that are left depend on which known objects are shown.
