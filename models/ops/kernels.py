@@ -1,15 +1,14 @@
-"""Calling a compiled kernel safely, and deciding whether to trust it."""
+"""Calls a compiled kernel safely, and decides whether to trust it."""
 
 import re
 import warnings
 from collections.abc import Sequence
 from functools import cache
-from subprocess import SubprocessError
 
 import torch
 from torch import Tensor
 
-from models.ops.build import Kernel, build
+from models.ops.build import BUILD_ERRORS, Kernel, build, cuda_major
 from models.ops.reference import deform_attn_reference
 from util.errors import first_line
 
@@ -18,12 +17,12 @@ VALUE_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 def real_dtype(value: Tensor) -> torch.dtype:
-    """Of locations, weights and sums: 16 bits cannot place a point within a pixel."""
+    """Returns the dtype of locations, weights and sums; 16 bits cannot place a point finely."""
     return torch.promote_types(value.dtype, torch.float32)
 
 
 def _check(value: Tensor, shapes: Sequence[int], locations: Tensor, weights: Tensor) -> None:
-    """The kernels read raw pointers, so nothing reaches them unchecked."""
+    """Raises unless the inputs fit each other, since the kernels read raw pointers."""
     if not (
         value.ndim == 4
         and weights.ndim == 5
@@ -70,7 +69,7 @@ def run_backward(
 
 
 def verify(kernel: Kernel, device: str) -> None:
-    """Raise unless the output and all gradients match the reference, on every code path."""
+    """Raises unless the output and all gradients match the reference, on every code path."""
     generator = torch.Generator().manual_seed(0)
     shapes = [9, 13, 4, 7, 1, 2]
     for dtype in VALUE_DTYPES:
@@ -91,9 +90,26 @@ def verify(kernel: Kernel, device: str) -> None:
             )
 
 
+def _failure_message(device_type: str, error: Exception) -> str:
+    lines = str(error).splitlines()  # a compiler's complaint follows its long command
+    cause = next((line for line in lines if re.search("error ?:|fatal|not found", line)), None)
+    needs = "a C++ compiler"
+    if device_type == "cuda":
+        major = cuda_major()
+        needs += (
+            f" and the nvcc of CUDA {major}: load your cluster's module for it, or run `conda "
+            f"install -c conda-forge cuda-nvcc={major}`"
+        )
+    return (
+        f"deformable attention runs on the slower PyTorch path, which also takes more memory: its "
+        f"{device_type} kernel did not build or failed its check ({cause or first_line(error)}). "
+        f"It needs {needs}."
+    )
+
+
 @cache
 def trusted_kernel(device_type: str) -> Kernel | None:
-    """The device's kernel, checked once after its build; None if the reference must serve."""
+    """Returns the device's kernel, checked once after its build, or None if there is none."""
     source = {"cpu": "cpu.cpp", "cuda": "cuda.cu"}.get(device_type)
     if source is None:
         return None
@@ -103,14 +119,12 @@ def trusted_kernel(device_type: str) -> Kernel | None:
             with torch.inference_mode(False), torch.autocast(device_type, enabled=False):
                 verify(kernel, device_type)  # leaving inference mode also turns gradients on
             (folder / "verified").touch()
-    except (RuntimeError, ValueError, OSError, SubprocessError, AssertionError) as error:
-        compiler = "a C++ compiler" if device_type == "cpu" else "a C++ compiler and nvcc"
-        lines = str(error).splitlines()  # a compiler's complaint follows its long command
-        cause = next((line for line in lines if re.search("error:|not found", line)), None)
-        warnings.warn(
-            f"deformable attention runs on the slower PyTorch path: its {device_type} kernel did "
-            f"not build or failed its check ({cause or first_line(error)}). It needs {compiler}.",
-            stacklevel=2,
-        )
+    except (*BUILD_ERRORS, AssertionError) as error:
+        warnings.warn(_failure_message(device_type, error), stacklevel=2)
         return None
     return kernel
+
+
+def kernel_name(device_type: str) -> str:
+    """Returns what runs deformable attention on a device: "cuda", "cpu" or "pytorch"."""
+    return device_type if trusted_kernel(device_type) else "pytorch"
