@@ -1,10 +1,10 @@
-"""What both training programs do around their jobs. Until one starts, it needs no torch."""
+"""The command lines of both training programs: their parsers, checks and output folders."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any
 
 from datasets.benchmark import (
     benchmark_name,
@@ -33,69 +33,12 @@ from util.errors import UserError
 from util.files import read_json
 from util.process import tune_allocators
 
-if TYPE_CHECKING:
-    pass
+OOD_BUILT_IN = (*ID_CLASSES, *INCREMENTAL, *OPEN_VOCABULARY)  # the default comes first
 
 
-class Program:
-    """A subclass is a dataclass of the flags that say what to do."""
-
-    defaults: ClassVar[Any]  # its config
-    built_in: ClassVar[Sequence[str]]  # its benchmarks, with the default first
-    download: bool
-
-    @classmethod
-    def parser(cls, description: str | None) -> Parser:
-        parser = Parser(description)
-        add_flags(parser, cls, "what to do")
-        add_section_flags(parser, cls.defaults)
-        add_flags(parser, Machine, "machine")
-        return parser
-
-    def check(self, flags: Mapping[str, Any]) -> None:
-        """Raise if the flags make no config."""
-        raise NotImplementedError
-
-    def checked_flags(self, typed: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of the typed flags that change the config."""
-        flags = {name: typed[name] for name in to_flat_dict(self.defaults) if name in typed}
-        if "benchmark" in flags:
-            flags["benchmark"] = checked_benchmark(flags["benchmark"], self.built_in)
-        self.check(flags)
-        if "data" in flags and not self.download:
-            require_data_folder(Path(flags["data"]))
-        return flags
-
-    def with_benchmark(self, flags: Mapping[str, Any]) -> dict[str, Any]:
-        benchmark = default_benchmark(self.built_in[0], flags.get("data"), self.download)
-        return {"benchmark": benchmark} | dict(flags)
-
-
-if TYPE_CHECKING:
-    from engine.runtime import Runtime
-
-P = TypeVar("P", bound=Program)
-
-
-def run(
-    program: P, typed: Mapping[str, Any], job: Callable[[P, dict[str, Any], "Runtime"], None]
-) -> None:
-    command, machine = override(program, typed), override(Machine(), typed)
-    flags = command.checked_flags(typed)
-    tune_allocators()
-
-    # Only now: torch takes seconds to import, which --help and a mistyped flag should not cost.
-    from engine.runtime import Runtime
-    from util.distributed import process_group
-
-    runtime = Runtime(machine)
-    with process_group(runtime.device):
-        job(command, flags, runtime)
-
-
-@dataclass(frozen=True)
-class Command(Program):
-    defaults, built_in = Config(), BUILT_IN
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    """These flags say what `main_open_world.py` does. They are no part of a run's settings."""
 
     task: Annotated[
         int | None,
@@ -129,30 +72,34 @@ class Command(Program):
         if self.teach and not Path(self.teach).exists():
             raise UserError(f"{self.teach} does not exist; correct --teach")
 
-    def check(self, flags: Mapping[str, Any]) -> None:
-        planned = not (self.checkpoint or self.eval or is_custom(flags.get("benchmark")))
-        if planned and (self.task or 1) > 4:
-            raise UserError(f"task is {self.task}, but must be from 1 to 4; --teach adds more")
-        make_config(self.with_benchmark(flags), self.task or 1)
-        if "pseudo_labels" in flags and flags.get("cue", "none") != "none":
-            raise UserError("--pseudo-labels takes the place of --cue; pass one of them")
+    def benchmark(self, flags: Mapping[str, Any]) -> str:
+        """Returns the benchmark that the flags name, or else the default one."""
+        default = default_benchmark(BUILT_IN[0], flags.get("data"), self.download)
+        return str(flags.get("benchmark", default))
 
     def output_folder(self, flags: Mapping[str, Any]) -> Path:
-        if self.teach and self.checkpoint and not self.output:
+        """Returns the run's folder, which holds a folder for each task."""
+        if self.output:
+            return Path(self.output)
+        if self.teach and self.checkpoint:
             start = Path(self.checkpoint)
             folder = start if start.is_dir() else start.parent
             if re.fullmatch(r"task\d+", folder.name):
                 return folder.parent
-        benchmark, method = self.with_benchmark(flags)["benchmark"], flags.get("method", "o1o")
-        return Path(self.output or f"runs/{benchmark_name(benchmark)}/{method}")
+        method = flags.get("method", Config.model.method)
+        return Path("runs", benchmark_name(self.benchmark(flags)), method)
+
+    @staticmethod
+    def parser(description: str | None) -> Parser:  # OLD FORM
+        return open_world_parser(description)
+
+    def with_benchmark(self, flags: Mapping[str, Any]) -> dict[str, Any]:  # OLD FORM
+        return {"benchmark": self.benchmark(flags)} | dict(flags)
 
 
-OOD_BUILT_IN = (*ID_CLASSES, *INCREMENTAL, *OPEN_VOCABULARY)
-
-
-@dataclass(frozen=True)
-class OodCommand(Program):
-    defaults, built_in = OodConfig(), OOD_BUILT_IN
+@dataclass(frozen=True, kw_only=True)
+class OodCommand:
+    """These flags say what `main_ood.py` does. They are no part of a run's settings."""
 
     eval: Annotated[bool, "evaluate every run under --output, and print their table"] = False
     checkpoint: Annotated[
@@ -168,18 +115,123 @@ class OodCommand(Program):
     ] = None
     download: Annotated[bool, "fetch the VOC and COCO archives that are missing"] = False
 
-    def checked_flags(self, typed: Mapping[str, Any]) -> dict[str, Any]:
-        if typed.get("compile"):
-            raise UserError("only the open-world detector can be compiled; drop --compile")
-        return super().checked_flags(typed)
-
-    def check(self, flags: Mapping[str, Any]) -> None:
-        make_ood_config(self.with_benchmark(flags))
+    def benchmark(self, flags: Mapping[str, Any]) -> str:
+        """Returns the benchmark that the flags name, or else the default one."""
+        default = default_benchmark(OOD_BUILT_IN[0], flags.get("data"), self.download)
+        return str(flags.get("benchmark", default))
 
     def output_folder(self, flags: Mapping[str, Any]) -> Path:
-        method = flags.get("method", "" if self.eval and not self.checkpoint else "sr_vae")
-        name = benchmark_name(self.with_benchmark(flags)["benchmark"])
-        return Path(self.output or f"runs/{name}/{method}")
+        """Returns the run's folder, or for an evaluation of all methods the folder above it."""
+        if self.output:
+            return Path(self.output)
+        folder = Path("runs", benchmark_name(self.benchmark(flags)))
+        if self.eval and not self.checkpoint and "method" not in flags:
+            return folder
+        return folder / str(flags.get("method", OodConfig.model.method))
+
+    @staticmethod
+    def parser(description: str | None) -> Parser:  # OLD FORM
+        return ood_parser(description)
+
+    def with_benchmark(self, flags: Mapping[str, Any]) -> dict[str, Any]:  # OLD FORM
+        return {"benchmark": self.benchmark(flags)} | dict(flags)
+
+
+def _parser(description: str | None, command: type, defaults: Config | OodConfig) -> Parser:
+    parser = Parser(description)
+    add_flags(parser, command, "what to do")
+    add_section_flags(parser, defaults)
+    add_flags(parser, Machine, "machine")
+    return parser
+
+
+def open_world_parser(description: str | None) -> Parser:
+    """Returns the parser of `main_open_world.py`. It gives back only the flags that were typed."""
+    return _parser(description, Command, Config())
+
+
+def ood_parser(description: str | None) -> Parser:
+    """Returns the parser of `main_ood.py`. It gives back only the flags that were typed."""
+    return _parser(description, OodCommand, OodConfig())
+
+
+def _typed_settings(
+    args: Mapping[str, Any], defaults: Config | OodConfig, built_in: Sequence[str]
+) -> dict[str, Any]:
+    """Returns the typed flags that change the config, with a user's dataset as an absolute path."""
+    typed = {name: args[name] for name in to_flat_dict(defaults) if name in args}
+    if "benchmark" in typed:
+        typed["benchmark"] = checked_benchmark(typed["benchmark"], built_in)
+    return typed
+
+
+def _require_data(typed: Mapping[str, Any], downloading: bool) -> None:
+    if "data" in typed and not downloading:
+        require_data_folder(Path(typed["data"]))
+
+
+def parse_open_world(
+    parser: Parser, argv: Sequence[str] | None
+) -> tuple[Command, dict[str, Any], Machine]:
+    """Returns what to do, the typed settings and how to run, or raises for a wrong flag.
+
+    A run that starts from no checkpoint gets the default benchmark among its typed settings.
+    """
+    return _parse_open_world(vars(parser.parse_args(argv)))
+
+
+def _parse_open_world(args: Mapping[str, Any]) -> tuple[Command, dict[str, Any], Machine]:
+    command, machine = override(Command(), args), override(Machine(), args)
+    typed = _typed_settings(args, Config(), BUILT_IN)
+    benchmark, task = command.benchmark(typed), command.task or 1
+    opens_checkpoint = command.checkpoint or command.eval
+    if task > 4 and not opens_checkpoint and not is_custom(benchmark):
+        raise UserError(f"task is {task}, but must be from 1 to 4; --teach adds more")
+    make_config(typed | {"benchmark": benchmark}, task)  # raises before torch is imported
+    if "pseudo_labels" in typed and typed.get("cue", "none") != "none":
+        raise UserError("--pseudo-labels takes the place of --cue; pass one of them")
+    _require_data(typed, command.download)
+    if task == 1 and not opens_checkpoint:
+        typed["benchmark"] = benchmark
+    if command.teach:  # one lesson without replay must not make every later one forget
+        typed.setdefault("replay", True)
+    return command, typed, machine
+
+
+def parse_ood(
+    parser: Parser, argv: Sequence[str] | None
+) -> tuple[OodCommand, dict[str, Any], Machine]:
+    """Returns what to do, the typed settings and how to run, or raises for a wrong flag.
+
+    A run that starts from no checkpoint gets the default benchmark among its typed settings.
+    """
+    return _parse_ood(vars(parser.parse_args(argv)))
+
+
+def _parse_ood(args: Mapping[str, Any]) -> tuple[OodCommand, dict[str, Any], Machine]:
+    command, machine = override(OodCommand(), args), override(Machine(), args)
+    if machine.compile:
+        raise UserError("only the open-world detector can be compiled; drop --compile")
+    typed = _typed_settings(args, OodConfig(), OOD_BUILT_IN)
+    benchmark = command.benchmark(typed)
+    make_ood_config(typed | {"benchmark": benchmark})  # raises before torch is imported
+    _require_data(typed, command.download)
+    if not (command.checkpoint or command.eval):
+        typed["benchmark"] = benchmark
+    return command, typed, machine
+
+
+def run(program: Any, args: Mapping[str, Any], job: Callable[..., None]) -> None:  # OLD FORM
+    parse = _parse_open_world if isinstance(program, Command) else _parse_ood
+    command, typed, machine = parse(args)
+    tune_allocators()
+
+    from engine.runtime import Runtime
+    from util.distributed import process_group
+
+    runtime = Runtime(machine)
+    with process_group(runtime.device):
+        job(command, typed, runtime)
 
 
 def finished_ood_runs(folder: Path) -> list[Path]:

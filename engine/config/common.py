@@ -1,7 +1,7 @@
 """The settings that both training programs, and prediction, have in common."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, get_args
 
 from models.config import Scoring
@@ -46,6 +46,10 @@ class Schedule:
         least = 0 if f"{prefix}epochs" in typed else self.least_steps
         least = typed.get(f"{prefix}least_steps", least)
         return {f"{prefix}steps": steps, f"{prefix}lr_drops": drops, f"{prefix}least_steps": least}
+
+
+# Typed for the first stage, these also set the later stages.
+SHARED_BY_STAGES = {field.name for field in fields(Schedule)} - {"lr_drops"}
 
 
 @dataclass(frozen=True)

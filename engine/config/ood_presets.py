@@ -1,25 +1,28 @@
 """Each recipe of `main_ood.py`, and how typed flags change one."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from datasets.ood import OodDataConfig
 from datasets.staged import host_of
 from datasets.transforms import ImageConfig
 from engine.config.common import Schedule
+from engine.config.inheritance import Start, inherit
 from engine.config.ood import OodConfig
 from engine.config.presets import (
     LAPTOP_IMAGES,
     default_preset,
     implied_by_backbone,
+    implied_by_weights,
     implied_schedules,
     tiny_images,
 )
 from models.ood_config import BaselineConfig, RcnnConfig, SrVaeConfig, VocabularyConfig
-from util.config import override_sections
+from util.config import override, override_sections
 from util.errors import UserError
 
+LATER_STAGES = ("second_", "third_")  # the prefixes of their flags
 BOX_COUNTS = ("per_level", "proposals", "train_proposals", "region_samples")  # follow the size
 
 
@@ -141,30 +144,71 @@ def _recipe(preset: str, benchmark: str) -> OodConfig:
     return replace(base, sr_vae=SrVaeConfig(cycle=False))  # it would work against novel classes
 
 
-def _check(config: OodConfig) -> None:
-    benchmark, own = str(config.data.benchmark), config.vocabulary
+def _check(config: OodConfig, start: Start[OodConfig] | None) -> None:
+    benchmark, vocabulary = str(config.data.benchmark), config.vocabulary
+    earlier = start.config.data.benchmark if start else benchmark
+    if earlier != benchmark and {host_of(earlier), host_of(benchmark)} != {"ood"}:
+        raise UserError(
+            f"--checkpoint is a run on {earlier}, but one on {benchmark} is needed; pass that "
+            "checkpoint, or correct --benchmark"
+        )
     if host_of(benchmark) != "ood" and config.model.method not in ("sr_vae", "plain"):
         raise UserError(f"{benchmark} takes --method sr_vae, or plain for its host alone")
-    if host_of(benchmark) == "oca" and own.encoder == "none" and not own.class_vectors:
+    if (
+        host_of(benchmark) == "oca"
+        and vocabulary.encoder == "none"
+        and not vocabulary.class_vectors
+    ):
         raise UserError("--encoder none makes no class vectors; add --class-vectors")
-    if own.encoder == "drawn" and benchmark != "scenes-open-vocabulary":
+    if vocabulary.encoder == "drawn" and benchmark != "scenes-open-vocabulary":
         raise UserError("--encoder drawn is for scenes-open-vocabulary; pass a CLIP model")
 
 
-def make_ood_config(typed: Mapping[str, Any]) -> OodConfig:
-    """`typed` names the benchmark."""
-    benchmark = typed["benchmark"]
-    preset = typed.get("preset") or default_preset(benchmark)
-    base = _recipe(preset, benchmark)
-    later = {"second_": base.train_second, "third_": base.train_third}
-    implied = implied_by_backbone(base.model, typed, ["", *later])
-    implied |= implied_schedules(base.train, later, typed)
-    if "short_side" in typed:
-        area = min(1, (typed["short_side"] / base.images.short_side) ** 2)
+def _implied(recipe: OodConfig, model: RcnnConfig, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what the flags, and the detector that they make, imply for the other settings."""
+    later = dict(zip(LATER_STAGES, (recipe.train_second, recipe.train_third), strict=True))
+    implied = implied_by_weights(
+        model.backbone_weights, recipe.model.backbone_weights, ["", *later]
+    )
+    implied |= implied_schedules(recipe.train, later, flags)
+    area = 1.0
+    if "short_side" in flags:
+        area = min(1, (flags["short_side"] / recipe.images.short_side) ** 2)
         implied["train_sides"] = ()
-        for name in BOX_COUNTS:
-            count = getattr(base.model, name)
-            implied[name] = count and max(min(count, 32), round(count * area))
-    config = override_sections(base, implied | dict(typed) | {"preset": preset})
-    _check(config)
+    for name in BOX_COUNTS:
+        count = getattr(recipe.model, name)
+        implied[name] = None if count is None else max(min(count, 32), round(count * area))
+    return implied
+
+
+def ood_flags(typed: Mapping[str, Any], start: Start[OodConfig] | None) -> dict[str, Any]:
+    """Returns the inherited and typed flags, which a checkpoint stores.
+
+    A later stage of iOD or OCA inherits every flag. An OOD detector inherits the image sizes and
+    box counts, and the data unless another benchmark is typed.
+    """
+    if start is None:
+        return dict(typed)
+    config, flags = start.config, inherit(start, typed, LATER_STAGES)
+    benchmark = config.data.benchmark
+    if host_of(benchmark) == "ood":
+        kept = set(asdict(config.images))
+        if typed.get("benchmark", benchmark) == benchmark:
+            kept |= set(asdict(config.data))
+        flags = {name: value for name, value in flags.items() if name in kept}
+    flags |= {name: start.flags[name] for name in BOX_COUNTS if name in start.flags}
+    flags |= {"benchmark": benchmark, "preset": config.run.preset, "method": config.model.method}
+    return flags | dict(typed)
+
+
+def make_ood_config(typed: Mapping[str, Any], start: Start[OodConfig] | None = None) -> OodConfig:
+    """Returns a run's settings. Without `start`, `typed` must name the benchmark."""
+    flags = ood_flags(typed, start)
+    flags["preset"] = flags.get("preset") or default_preset(flags["benchmark"])
+    recipe = _recipe(flags["preset"], flags["benchmark"])
+    # The start's detector is taken whole, since a preset may have changed since it was trained.
+    model = start.config.model if start else recipe.model
+    model = override(model, implied_by_backbone(model, flags) | flags)
+    config = override_sections(replace(recipe, model=model), _implied(recipe, model, flags) | flags)
+    _check(config, start)
     return config

@@ -6,16 +6,21 @@ from typing import Any
 
 from datasets.pseudo_labels import PseudoLabelConfig
 from engine.config.common import Schedule
+from engine.config.inheritance import Start, inherit
 from engine.config.open_world import Config, EvaluationConfig, ReplayConfig
 from engine.config.presets import (
     LAPTOP_IMAGES,
     default_preset,
     implied_by_backbone,
+    implied_by_weights,
     implied_schedules,
     tiny_images,
 )
 from models.config import LossConfig, ModelConfig, ProposalConfig
-from util.config import override_sections
+from util.config import override, override_sections
+from util.process import log
+
+LATER_STAGES = ("later_", "replay_")  # the prefixes of their flags
 
 
 def paper(benchmark: str) -> Config:
@@ -128,44 +133,94 @@ def laptop() -> Config:
     )
 
 
-def _implied(base: Config, typed: Mapping[str, Any]) -> dict[str, Any]:
-    """What typed flags mean for the settings that were not typed."""
-    later = {"later_": base.train_later, "replay_": base.train_replay}
-    implied = implied_by_backbone(base.model, typed, ["", *later])
-    implied |= implied_by_backbone(base.proposals, typed, ["proposal_"], "proposal_")
-    implied |= implied_schedules(base.train, later, typed)
-    proposals = base.train_proposals
-    batch_size = min(typed.get("batch_size", proposals.batch_size), proposals.batch_size)
-    implied["proposal_batch_size"] = batch_size
-    share = min(1, typed.get("proposal_batch_size", batch_size) / proposals.batch_size)
-    implied["proposal_lr"] = proposals.lr * share
-    implied |= proposals.implied(typed, "proposal_")
-    if "short_side" in typed:
-        area = min(1, (typed["short_side"] / base.images.short_side) ** 2)
-        per_level = max(20, round(base.proposals.per_level * area))
-        implied |= {"train_sides": (), "crop": False, "proposal_per_level": per_level}
-    if typed.get("backbone_weights", "").lower() == "none":
-        implied["proposal_backbone_weights"] = "none"
-    if (
-        not typed.get("backbone", "dinov2").startswith("dinov2")
-        or typed.get("architecture") == "deformable"
-    ):
+def _recipe(flags: Mapping[str, Any], task: int, start: Start[Config] | None) -> Config:
+    benchmark = flags["benchmark"]
+    if flags["preset"] == "tiny":
+        return tiny(benchmark)
+    if flags["preset"] == "laptop":
+        return laptop()
+    model = start.config.model if start else ModelConfig()
+    method = flags.get("method", model.method)
+    architecture = flags.get("architecture", model.architecture)
+    if method == "prob" and architecture == "deformable":
+        return released_prob(benchmark, task)
+    return paper(benchmark)
+
+
+def _model(model: ModelConfig, flags: Mapping[str, Any]) -> ModelConfig:
+    """Returns the detector's section as the flags change it."""
+    implied = implied_by_backbone(model, flags)
+    on_dinov2 = flags.get("backbone", model.backbone).startswith("dinov2")
+    if not on_dinov2 or flags.get("architecture") == "deformable":
         implied["dense_queries"] = False
-    if typed.get("objectness") is False:
+    return override(model, implied | dict(flags))
+
+
+def _implied_for_proposals(recipe: Config, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what the flags imply for the proposal network and its training."""
+    network, schedule = recipe.proposals, recipe.train_proposals
+    implied = implied_by_backbone(network, flags, "proposal_")
+    if flags.get("backbone_weights", "").lower() == "none":
+        implied["proposal_backbone_weights"] = "none"
+    weights = (implied | dict(flags)).get("proposal_backbone_weights", network.backbone_weights)
+    implied |= implied_by_weights(weights, network.backbone_weights, ["proposal_"])
+
+    # A smaller batch takes a rate that is smaller in proportion.
+    batch_size = min(flags.get("batch_size", schedule.batch_size), schedule.batch_size)
+    batch_size = flags.get("proposal_batch_size", batch_size)
+    implied["proposal_batch_size"] = batch_size
+    implied["proposal_lr"] = schedule.lr * min(1, batch_size / schedule.batch_size)
+    return implied | schedule.implied(flags, "proposal_")
+
+
+def _implied(recipe: Config, model: ModelConfig, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what the flags, and the detector that they make, imply for the other settings."""
+    later = dict(zip(LATER_STAGES, (recipe.train_later, recipe.train_replay), strict=True))
+    implied = implied_by_weights(
+        model.backbone_weights, recipe.model.backbone_weights, ["", *later]
+    )
+    implied |= implied_schedules(recipe.train, later, flags)
+    implied |= _implied_for_proposals(recipe, flags)
+    if "short_side" in flags:
+        area = min(1, (flags["short_side"] / recipe.images.short_side) ** 2)
+        per_level = max(20, round(recipe.proposals.per_level * area))
+        implied |= {"train_sides": (), "crop": False, "proposal_per_level": per_level}
+    if not model.objectness:
         implied["scoring"] = "paper"
     return implied
 
 
-def make_config(typed: Mapping[str, Any], task: int) -> Config:
-    """`typed` names the benchmark."""
-    benchmark = typed["benchmark"]
-    preset = typed.get("preset") or default_preset(benchmark)
-    if preset == "tiny":
-        base = tiny(benchmark)
-    elif preset == "laptop":
-        base = laptop()
-    elif (typed.get("method"), typed.get("architecture")) == ("prob", "deformable"):
-        base = released_prob(benchmark, task)
-    else:
-        base = paper(benchmark)
-    return override_sections(base, _implied(base, typed) | dict(typed) | {"preset": preset})
+def _inherited(start: Start[Config], typed: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the earlier task's flags that still apply."""
+    config, flags = start.config, inherit(start, typed, LATER_STAGES)
+    flags.pop("threshold", None)  # each task fits one
+    if "{task}" not in flags.get("pseudo_labels", ""):
+        flags.pop("pseudo_labels", None)
+    if typed.get("pseudo_labels") not in (None, config.pseudo.pseudo_labels):
+        flags.pop("cue", None)
+    flags.pop("proposal_backbone_weights", None)
+    if typed.get("proposal_backbone") in (None, config.proposals.backbone):
+        flags["proposal_backbone_weights"] = config.proposals.backbone_weights
+    flags["benchmark"] = config.data.benchmark
+    return flags | {"preset": config.run.preset, "method": config.model.method}
+
+
+def task_flags(typed: Mapping[str, Any], start: Start[Config] | None) -> dict[str, Any]:
+    """Returns the inherited and typed flags, which a checkpoint stores for the next task."""
+    if start is None:
+        return dict(typed)
+    flags = _inherited(start, typed) | dict(typed)
+    earlier_file = start.flags.get("pseudo_labels")
+    if earlier_file and "pseudo_labels" not in flags and "cue" not in typed:
+        log(f"{earlier_file} has no {{task}} in its path, so it is not used again")
+    return flags
+
+
+def make_config(typed: Mapping[str, Any], task: int, start: Start[Config] | None = None) -> Config:
+    """Returns a task's settings. Without `start`, `typed` must name the benchmark."""
+    flags = (_inherited(start, typed) if start else {}) | dict(typed)
+    flags["preset"] = flags.get("preset") or default_preset(flags["benchmark"])
+    recipe = _recipe(flags, task, start)
+    # The start's detector is taken whole, since a preset may have changed since it was trained.
+    model = _model(start.config.model if start else recipe.model, flags)
+    return override_sections(replace(recipe, model=model), _implied(recipe, model, flags) | flags)

@@ -1,13 +1,14 @@
 """The rules that both programs' presets share."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from datasets.benchmark import is_custom
 from datasets.transforms import ImageConfig
-from engine.config.common import Schedule
+from engine.config.common import SHARED_BY_STAGES, Schedule
+from models.config import ModelConfig, ProposalConfig
 
+USUAL_WEIGHTS = {"tiny": "none", "resnet18": "timm/resnet18.a1_in1k"}  # the others take DINO's
 LAPTOP_IMAGES = ImageConfig(420, 700, (420, 252, 140), False, zoom=0.4, multiple=14, views=6)
 
 
@@ -22,36 +23,43 @@ def default_preset(benchmark: str) -> str:
 
 
 def implied_schedules(
-    first: Schedule, later: Mapping[str, Schedule], typed: Mapping[str, Any]
+    first: Schedule, later: Mapping[str, Schedule], flags: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The first stage's typed flags reach the later stages, which `later` has by their prefix."""
-    implied: dict[str, Any] = {}
-    for name in typed.keys() & asdict(first).keys() - {"lr_drops"}:
-        for prefix, schedule in later.items():
-            if name == "steps" and f"{prefix}epochs" in typed:
-                continue
-            implied[prefix + name] = typed[name]
-            if name in ("lr", "backbone_lr") and getattr(first, name):  # in proportion
-                implied[prefix + name] *= getattr(schedule, name) / getattr(first, name)
-    for prefix, schedule in {"": first, **later}.items():
-        implied |= schedule.implied(implied | dict(typed), prefix)
+    """Returns what the flags imply for each stage. `later` has the later stages by their prefix."""
+    implied = first.implied(flags)
+    for prefix, schedule in later.items():
+        passed_on = {prefix + name: flags[name] for name in flags.keys() & SHARED_BY_STAGES}
+        if f"{prefix}epochs" in flags:
+            passed_on.pop(f"{prefix}steps", None)
+        for name in flags.keys() & {"lr", "backbone_lr"}:
+            first_lr, later_lr = getattr(first, name), getattr(schedule, name)
+            if first_lr and later_lr:  # the stages keep their proportion
+                passed_on[prefix + name] *= later_lr / first_lr
+        implied |= passed_on | schedule.implied(passed_on | dict(flags), prefix)
     return implied
 
 
 def implied_by_backbone(
-    usual: Any, typed: Mapping[str, Any], stages: Sequence[str], prefix: str = ""
+    section: ModelConfig | ProposalConfig, flags: Mapping[str, Any], prefix: str = ""
 ) -> dict[str, Any]:
-    """Another backbone than the preset's takes weights, a stride and a rate that fit it. `usual`
-    is the preset's section, and `stages` are the prefixes of its schedules."""
+    """Returns the weights and the stride that fit a backbone other than the section's."""
+    backbone = flags.get(f"{prefix}backbone", section.backbone)
     implied: dict[str, Any] = {}
-    backbone, weights = typed.get(f"{prefix}backbone", usual.backbone), usual.backbone_weights
-    if backbone != usual.backbone:
-        weights = {"tiny": "none", "resnet18": "timm/resnet18.a1_in1k"}.get(backbone, "dino")
-        implied[f"{prefix}backbone_weights"] = weights
-    if (is_dinov2 := backbone.startswith("dinov2")) != usual.backbone.startswith("dinov2"):
+    if backbone != section.backbone:
+        implied[f"{prefix}backbone_weights"] = USUAL_WEIGHTS.get(backbone, "dino")
+    is_dinov2 = backbone.startswith("dinov2")
+    if is_dinov2 != section.backbone.startswith("dinov2"):
         implied[f"{prefix}finest_stride"] = 14 if is_dinov2 else 8
-    is_random = typed.get(f"{prefix}backbone_weights", weights).lower() == "none"
-    if is_random != (usual.backbone_weights == "none"):
-        rate = None if is_random else Schedule.backbone_lr
-        implied |= {f"{stage}backbone_lr": rate for stage in stages}
     return implied
+
+
+def implied_by_weights(weights: str, preset_weights: str, stages: Sequence[str]) -> dict[str, Any]:
+    """Returns each stage's backbone rate, if the preset's was chosen for the other kind of weights.
+
+    Random weights learn at the full rate, and pretrained ones slowly.
+    """
+    is_random = weights.lower() == "none"
+    if is_random == (preset_weights == "none"):
+        return {}
+    lr = None if is_random else Schedule.backbone_lr
+    return {f"{stage}backbone_lr": lr for stage in stages}
