@@ -4,10 +4,11 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from util.errors import UserError, first_line
 
@@ -17,11 +18,26 @@ MAX_PIXELS = 120_000_000
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
+@cache
+def image_formats() -> tuple[str, ...]:
+    """Returns the formats that Pillow decodes by itself, the usual ones first."""
+    Image.preinit()
+    Image.init()
+
+    def is_decoded(name: str) -> bool:
+        reader = Image.OPEN[name][0]
+        is_stub = isinstance(reader, type) and issubclass(reader, ImageFile.StubImageFile)
+        # Pillow only identifies MPEG, and would have Ghostscript run the program in an EPS file.
+        return not is_stub and name not in ("MPEG", "EPS")
+
+    return tuple(filter(is_decoded, Image.ID))
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[Image.Image]:
     """Open an image lazily. Whatever goes wrong while it is decoded names the file."""
     try:
-        with Image.open(path) as image:
+        with Image.open(path, formats=image_formats()) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image

@@ -1,5 +1,7 @@
 """Reading and writing video a frame at a time, through PyAV."""
 
+import io
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -11,6 +13,7 @@ from PIL import Image
 
 from util.errors import UserError, first_line
 from util.files import atomic_write
+from util.image_files import may_hold_pixels
 from util.images import MAX_PIXELS
 
 CLOCK = Fraction(1, 90000)
@@ -28,7 +31,7 @@ def _opened(path: Path) -> Iterator[tuple[av.container.InputContainer, av.VideoS
     try:
         # As a file object and with no other protocol: a playlist cannot make it fetch anything.
         with (
-            path.open("rb") as file,
+            io.FileIO(os.open(path, os.O_RDONLY)) as file,  # nameless, so that content decides
             av.open(file, "r", options={"protocol_whitelist": ""}) as video,
         ):
             stream = video.streams.video[0]
@@ -39,6 +42,18 @@ def _opened(path: Path) -> Iterator[tuple[av.container.InputContainer, av.VideoS
         raise UserError(
             f"{path} is not a readable video ({first_line(error)}); replace or remove it"
         ) from error
+
+
+def is_video(path: Path) -> bool:
+    """Tells whether PyAV decodes a frame of the file. Text, and sound with cover art, are not."""
+    if not may_hold_pixels(path):
+        return False
+    try:
+        with _opened(path) as (video, stream):
+            is_cover = stream.disposition & av.stream.Disposition.attached_pic
+            return not is_cover and next(video.decode(stream), None) is not None
+    except UserError:
+        return False
 
 
 def frame_count(path: Path) -> int | None:
