@@ -1,17 +1,15 @@
-"""The `--data` folder, as both families of benchmarks read it."""
+"""What every benchmark has, whatever its protocol and wherever its images come from."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from datasets.download import download
-from datasets.formats.voc import read_ids, read_voc
 from util.config import require_positive
 from util.errors import UserError
 from util.files import digest
+from util.report import InputReport
 from util.structures import ClassSplit, Sample
 
 
@@ -27,11 +25,17 @@ class FolderConfig:
 
 
 def is_custom(benchmark: str | None) -> bool:
+    """Returns whether a checked `--benchmark` value is the path of a user's dataset."""
     return Path(benchmark or "").is_absolute()
 
 
+def is_synthetic(benchmark: str | None) -> bool:
+    """Returns whether a checked `--benchmark` value names rendered scenes, under any protocol."""
+    return (benchmark or "").startswith("scenes")
+
+
 def checked_benchmark(typed: str, built_in: Sequence[str]) -> str:
-    """A built-in benchmark's name, or the absolute path of a user's dataset."""
+    """Returns a built-in benchmark's name, or the absolute path of a user's dataset."""
     if typed.casefold() in built_in:
         return typed.casefold()
     if not Path(typed).exists():
@@ -42,15 +46,16 @@ def checked_benchmark(typed: str, built_in: Sequence[str]) -> str:
 
 
 def benchmark_name(benchmark: str | None) -> str:
-    """For folders and tables. A user's dataset takes the last part of its path that says much."""
-    path, generic = Path(str(benchmark)), r"_?annotations.*|data(set)?|result|train.*|instances_.*"
+    """Returns the name for folders and tables: for a path, its last part that is not generic."""
+    path = Path(str(benchmark))
+    generic = r"_?annotations.*|data(set)?|result|train.*|instances_.*"
     parts = (path.stem, *reversed(path.parent.parts[1:]))
     name = next((part for part in parts if not re.fullmatch(generic, part, re.I)), "own")
     return name.replace(".", "-")
 
 
 def default_benchmark(published: str, data: str | None, downloading: bool) -> str:
-    """`data` is None unless it was typed."""
+    """Returns `published` if `--data` was typed or its data is at hand, and otherwise scenes."""
     root = Path(FolderConfig.data)
     found = (root / "VOCdevkit").is_dir() or (root / "coco").is_dir()
     return published if data is not None or downloading or found else "scenes"
@@ -66,65 +71,51 @@ def list_digest(samples: list[Sample]) -> str:
 
 
 def listing(name: str, samples: list[Sample]) -> dict[str, Any]:
-    """How a result names the images that it was measured on."""
+    """Returns the fields by which a result names the images that it was measured on."""
     return {"list": name, "images": len(samples), "list_digest": list_digest(samples)}
 
 
 def deterministic_subset(samples: list[Sample], count: int, salt: str = "") -> list[Sample]:
-    """As if at random, but by id alone: not by seed, order or annotations."""
-    chosen = set(sorted({s.id for s in samples}, key=lambda i: digest([salt + i]))[:count])
+    """Returns `count` samples, chosen as if at random but by id alone: not by seed or order."""
+    ids = {sample.id for sample in samples}
+    shuffled = sorted(ids, key=lambda image_id: digest([salt + image_id]))
+    chosen = set(shuffled[:count])
     return [sample for sample in samples if sample.id in chosen]
 
 
-class DataFolder:
-    def __init__(
-        self, config: FolderConfig, name: str, classes: ClassSplit, downloading: bool
-    ) -> None:
-        self.name, self.classes, self.downloading = name, classes, downloading
-        self.root, self.subset, self.most = Path(config.data), config.subset, config.max_images
-        self._parts: dict[str, list[Sample]] = {}
-        self.is_synthetic = name.startswith("scenes") and not is_custom(config.benchmark)
-        if not self.is_synthetic and not is_custom(config.benchmark) and not downloading:
-            require_data_folder(self.root)
+class BaseBenchmark:
+    """Each protocol has one subclass for each source: published data, scenes or a custom set."""
+
+    is_synthetic = False
+
+    def __init__(self, config: FolderConfig, classes: ClassSplit) -> None:
+        self.name = benchmark_name(config.benchmark)
+        self.classes = classes
+        self.root = Path(config.data)
+        self.subset = config.subset
+        self.max_images = config.max_images
+        self.report = InputReport()  # it fills as lists are read
 
     @property
     def is_partial(self) -> bool:
-        return self.subset or self.most is not None
+        """Returns whether its lists may lack some of the protocol's images."""
+        return self.subset or self.max_images is not None
+
+    def identity(self) -> dict[str, Any]:
+        """Returns the entries that a run's identity takes in place of its settings'."""
+        return {}
+
+    def summary(self) -> str:
+        """Returns the account of what has been read so far, which may be empty."""
+        return "\n".join(self.report.lines())
 
     def _capped(self, samples: list[Sample], what: str) -> list[Sample]:
+        """Returns at most `--max-images` of a list, which must not be empty."""
         if not samples:
             raise UserError(
                 f"{self.root} holds none of {self.name}'s {what} images; --data must hold "
                 "the datasets' folders as the downloads unpack"
             )
-        return samples if self.most is None else deterministic_subset(samples, self.most)
-
-    def _present(self, samples: list[Sample]) -> list[Sample]:
-        return [s for s in samples if not self.subset or os.access(s.path, os.F_OK)]
-
-    def _has(self, *needed: str) -> bool:
-        """Of paths that `--download` provides."""
-        for path in needed:
-            if self.downloading:
-                download(self.root, path)
-            if not (self.root / path).exists() and not self.subset:
-                raise UserError(
-                    f"{self.root / path} does not exist; pass --download to fetch it, or --subset "
-                    "to go on without it"
-                )
-        return all((self.root / path).exists() for path in needed)
-
-    def _voc(self, year: int, split: str, classes: ClassSplit | None = None) -> list[Sample]:
-        listed = f"VOCdevkit/VOC{year}/ImageSets/Main/{split}.txt"
-        if listed not in self._parts:
-            folder = self.root / f"VOCdevkit/VOC{year}"
-            files = [
-                (folder / "Annotations" / f"{stem}.xml", folder / "JPEGImages" / f"{stem}.jpg")
-                for stem in (read_ids(self.root / listed) if self._has(listed) else [])
-            ]
-            self._parts[listed] = [
-                read_voc(annotation, image, (classes or self.classes).label, "voc")
-                for annotation, image in files
-                if not self.subset or (annotation.exists() and image.exists())
-            ]
-        return self._parts[listed]
+        if self.max_images is None:
+            return samples
+        return deterministic_subset(samples, self.max_images)

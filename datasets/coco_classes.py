@@ -7,7 +7,18 @@ def split_names(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in text.split(","))
 
 
-ALIASES = (
+COCO_NAMES = split_names(  # in order of category id, which is that of OCA's class vectors
+    "person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light, "
+    "fire hydrant, stop sign, parking meter, bench, bird, cat, dog, horse, sheep, cow, elephant, "
+    "bear, zebra, giraffe, backpack, umbrella, handbag, tie, suitcase, frisbee, skis, snowboard, "
+    "sports ball, kite, baseball bat, baseball glove, skateboard, surfboard, tennis racket, "
+    "bottle, wine glass, cup, fork, knife, spoon, bowl, banana, apple, sandwich, orange, broccoli, "
+    "carrot, hot dog, pizza, donut, cake, chair, couch, potted plant, bed, dining table, toilet, "
+    "tv, laptop, mouse, remote, keyboard, cell phone, microwave, oven, toaster, sink, "
+    "refrigerator, book, clock, vase, scissors, teddy bear, hair drier, toothbrush"
+)
+COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
+ALIASES = (  # COCO's spelling, and VOC's
     ("airplane", "aeroplane"),
     ("dining table", "diningtable"),
     ("motorcycle", "motorbike"),
@@ -45,7 +56,7 @@ _TASKS = {
         f"{_DEVICES}, tvmonitor, {_INDOOR}, {_TABLEWARE}, bottle",
     ),
 }
-_SUPERCATEGORIES = {  # COCO's own: the paper's grouping D
+_SUPERCATEGORIES = {  # COCO's: the paper's grouping D
     "animal": _ANIMALS,
     "vehicle": "bicycle, car, motorbike, aeroplane, bus, train, truck, boat",
     "person": "person",
@@ -105,6 +116,7 @@ _GROUPINGS = {
 
 
 def coco_classes(benchmark: str, grouping: str = "D") -> ClassSplit:
+    """Returns the classes of mowod or sowod, with the superclasses of one of the groupings."""
     tasks = [split_names(task) for task in _TASKS[benchmark]]
     names = tuple(name for task in tasks for name in task)
     groups = [*_SUPERCATEGORIES.items(), *_GROUPINGS.get((benchmark, grouping), {}).items()]
@@ -112,6 +124,7 @@ def coco_classes(benchmark: str, grouping: str = "D") -> ClassSplit:
     if grouping == "A":
         living = split_names(f"{_ANIMALS}, person")
         group_of = {name: "living beings" if name in living else "objects" for name in names}
-    superclasses, sizes = tuple(group_of[name] for name in names), tuple(map(len, tasks))
+    superclasses = tuple(group_of[name] for name in names)
+    sizes = tuple(map(len, tasks))
     order = tuple(_OFFICIAL_ORDER[benchmark].split()) if grouping == "D" else ()
     return ClassSplit(names, superclasses, sizes, ALIASES, order)

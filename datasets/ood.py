@@ -4,15 +4,15 @@ Objects of any other class are labelled unknown. VOS's published files are read 
 otherwise each set is built by rule from the native download, and named so.
 """
 
+import math
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
-import numpy as np
-
-from datasets.benchmark import DataFolder, FolderConfig, benchmark_name, deterministic_subset
+from datasets.benchmark import BaseBenchmark, FolderConfig, deterministic_subset, is_synthetic
 from datasets.coco_classes import ALIASES
+from datasets.data_folder import DataFolder
 from datasets.formats.bdd import read_bdd
 from datasets.formats.coco import read_coco
 from datasets.formats.open_images import BOXES, read_open_images
@@ -23,7 +23,9 @@ from util.errors import UserError
 from util.process import log
 from util.structures import ClassSplit, Sample, relabelled
 
-FEWEST_HELD_OUT, MOST_HELD_OUT = 25, 1000
+MIN_HELD_OUT, MAX_HELD_OUT = 25, 1000
+HELD_OUT_SALT = "held out"
+TUNING_SOURCE = "images of the tuning classes alone"
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class OodDataConfig(FolderConfig):
     ] = None
     held_out: Annotated[
         float,
-        f"share of the training images (at most {MOST_HELD_OUT:,}) that fit the thresholds and are "
+        f"share of the training images (at most {MAX_HELD_OUT:,}) that fit the thresholds and are "
         "not trained on; 0 trains and fits on all",
     ] = 0.02
     tuning_classes: Annotated[
@@ -84,69 +86,75 @@ class ImageSet(NamedTuple):
     published: bool = False  # the very images of the papers' table
 
 
-class OodBenchmark(DataFolder):
-    def __init__(self, config: OodDataConfig, downloading: bool = False) -> None:
-        self.config, self.all_classes = config, self._id_classes(config)
-        self.tuning = sorted(
-            {self.all_classes.label(name, "--tuning-classes") for name in config.tuning_classes}
-        )
-        names = [name for i, name in enumerate(self.all_classes.names) if i not in self.tuning]
-        if not names:
-            raise UserError("--tuning-classes names every class; leave some to train on")
-        classes = self.all_classes
-        if self.tuning:
-            classes = ClassSplit.flat(names, aliases=classes.aliases)
-        super().__init__(config, benchmark_name(config.benchmark), classes, downloading)
+class OodBenchmark(BaseBenchmark):
+    """Its classes are in distribution. `--tuning-classes` takes some out, to serve as OOD set."""
 
-    def _id_classes(self, config: OodDataConfig) -> ClassSplit:
-        return ID_CLASSES[str(config.benchmark)]
+    def __new__(cls, config: OodDataConfig, downloading: bool = False) -> "OodBenchmark":
+        # Until every caller uses open_ood_benchmark.
+        if cls is OodBenchmark:
+            scenes = is_synthetic(config.benchmark)
+            return object.__new__(ScenesOodBenchmark if scenes else PublishedOodBenchmark)
+        return object.__new__(cls)
+
+    def __init__(self, config: OodDataConfig, downloading: bool = False) -> None:
+        self.config = config
+        self.all_classes = classes = self._id_classes()
+        tuning = {classes.label(name, "--tuning-classes") for name in config.tuning_classes}
+        self.tuning_names = tuple(classes.names[label] for label in sorted(tuning))
+        if self.tuning_names:
+            names = [name for name in classes.names if name not in self.tuning_names]
+            if not names:
+                raise UserError("--tuning-classes names every class; leave some to train on")
+            classes = ClassSplit.flat(names, aliases=classes.aliases)
+        super().__init__(config, classes)
+        self.data = DataFolder(config, downloading, self.report)  # `--ood-sets` may draw on it
 
     def training(self) -> tuple[list[Sample], list[Sample]]:
-        """The images to train on, and those that fit the thresholds."""
+        """Returns the images to train on, and those that fit the thresholds."""
         samples = self._capped(sorted(self._trainable(), key=lambda sample: sample.id), "training")
-        count = int(np.ceil(self.config.held_out * len(samples)))
-        count = min(count and max(count, min(FEWEST_HELD_OUT, len(samples) // 8)), len(samples) - 1)
-        held_out = deterministic_subset(samples, min(count, MOST_HELD_OUT), "held out")
+        count = math.ceil(self.config.held_out * len(samples))
+        if count:
+            count = max(count, min(MIN_HELD_OUT, len(samples) // 8))
+        held_out = self._hold_out(samples, min(count, len(samples) - 1, MAX_HELD_OUT))
         ids = {sample.id for sample in held_out}
         trained = [sample for sample in samples if sample.id not in ids]
-        return trained, held_out or deterministic_subset(trained, MOST_HELD_OUT)
-
-    def _trainable(self) -> list[Sample]:
-        return [s for s in self._pool if len(s.labels) and self._is_in_distribution(s)]
+        return trained, held_out or deterministic_subset(trained, MAX_HELD_OUT)
 
     def test(self) -> ImageSet:
-        if self.name == "scenes":
-            split = "val" if self.tuning else "test"
-            return ImageSet(f"scenes {split}", self._scenes(split, self.classes.names))
-        if self.tuning:
-            return ImageSet("held-out training images", self.training()[1])
-        source, samples = self._own("test")
-        return ImageSet(source, self._capped(samples, "test"), not self.is_partial)
+        """Returns the in-distribution test images."""
+        raise NotImplementedError
+
+    def mixed(self) -> ImageSet | None:
+        """Returns images with known and unknown objects together, if there are any. On those, no
+        score can win by recognising the dataset."""
+        raise NotImplementedError
 
     def ood_sets(self) -> dict[str, ImageSet]:
-        sets = self._tuning_set() if self.tuning else self._test_sets()
-        left_out = set()
-        if self.config.leave_out:
-            left_out = {Path(name).stem for name in read_ids(Path(self.config.leave_out))}
-            left_out |= {stem.zfill(12) for stem in left_out if stem.isdecimal()}  # COCO's numbers
-            if left_out.isdisjoint(sample.id for own in sets.values() for sample in own.samples):
-                raise UserError(f"{self.config.leave_out} names no OOD image; list their ids")
+        """Returns each set of images without an in-distribution object, by name."""
+        if self.config.ood_sets and not self.tuning_names:
+            sets = self._given_sets()
+        else:
+            sets = self._default_sets()
+        left_out = self._left_out(sets)
         for name, (source, samples, published) in sets.items():
             kept = [sample for sample in samples if sample.id not in left_out]
             published = published and len(kept) == len(samples) and not self.is_partial
             sets[name] = ImageSet(source, self._capped(kept, f"{name} OOD"), published)
         return sets
 
-    def mixed(self) -> ImageSet | None:
-        """Images with known and unknown objects together, so that no score can win by
-        recognising the dataset."""
-        if self.name == "scenes":
-            shapes = self.all_classes.names if self.tuning else CLASSES.names
-            split = "val" if self.tuning else "test"
-            return ImageSet(f"scenes {split}", self._scenes(split, shapes))
-        if self.tuning or not (self.root / _COCO).exists() or not self._coco:
-            return None
-        return ImageSet("COCO val2017", self._capped(self._coco, "mixed"))
+    def _id_classes(self) -> ClassSplit:
+        return ID_CLASSES[str(self.config.benchmark)]
+
+    def _trainable(self) -> list[Sample]:
+        """Returns the training images, before any is held out."""
+        raise NotImplementedError
+
+    def _default_sets(self) -> dict[str, ImageSet]:
+        """Returns the tuning set if there is one, and otherwise the benchmark's usual OOD sets."""
+        raise NotImplementedError
+
+    def _hold_out(self, samples: list[Sample], count: int) -> list[Sample]:
+        return deterministic_subset(samples, count, HELD_OUT_SALT)
 
     def _is_in_distribution(self, sample: Sample) -> bool:
         return bool((sample.labels != self.classes.unknown).all())
@@ -154,85 +162,92 @@ class OodBenchmark(DataFolder):
     def _without_known(self, samples: list[Sample]) -> list[Sample]:
         return [sample for sample in samples if (sample.labels == self.classes.unknown).all()]
 
-    def _find(self, *patterns: str) -> Path | None:
-        return next(
-            (path for pattern in patterns for path in sorted(self.root.glob(pattern))), None
-        )
+    def _left_out(self, sets: dict[str, ImageSet]) -> set[str]:
+        """Returns the ids that `--leave-out` lists."""
+        if not self.config.leave_out:
+            return set()
+        ids = {Path(name).stem for name in read_ids(Path(self.config.leave_out))}
+        ids |= {stem.zfill(12) for stem in ids if stem.isdecimal()}  # COCO's numbers
+        if ids.isdisjoint(sample.id for images in sets.values() for sample in images.samples):
+            raise UserError(f"{self.config.leave_out} names no OOD image; list their ids")
+        return ids
 
-    def _scenes(self, split: str, shapes: tuple[str, ...]) -> list[Sample]:
-        return relabelled(read_scenes(split, self.most, shapes), CLASSES, self.classes)
-
-    @cached_property
-    def _pool(self) -> list[Sample]:
-        if self.name == "scenes":
-            return self._scenes("train", self.classes.names)
-        return relabelled(self._own("train")[1], self.all_classes, self.classes)
-
-    def _own(self, split: Literal["train", "test"]) -> tuple[str, list[Sample]]:
-        """A split of the in-distribution set. Difficult objects are ordinary ones here."""
-        source, samples = self._read_voc(split) if self.name == "voc" else self._read_bdd(split)
-        return source, [replace(s, difficult=np.zeros(len(s.labels), bool)) for s in samples]
-
-    def _converted(self, file: Path, images: Path) -> tuple[str, list[Sample]]:
-        label = partial(self.all_classes.label, source=file)
-        return file.name, self._present(read_coco(file, images, label))
-
-    def _read_voc(self, split: str) -> tuple[str, list[Sample]]:
-        if file := self._find("voc0712_train_all.json", "*/voc0712_train_all.json"):
-            file = file if split == "train" else file.with_name("val_coco_format.json")
-            return self._converted(file, file.with_name("JPEGImages"))
-        parts = [(2007, "trainval"), (2012, "trainval")] if split == "train" else [(2007, "test")]
-        return f"VOC {split}", [  # the protocol does not move VOC's corners by a pixel
-            replace(sample, boxes=sample.boxes + (1, 1, 0, 0))
-            for part in parts
-            for sample in self._voc(*part, self.all_classes)
-        ]
-
-    def _read_bdd(self, split: str) -> tuple[str, list[Sample]]:
-        split = "val" if split == "test" else split
-        usual = f"bdd100k/images/100k/{split}"
-        images = self._find(usual, f"bdd100k/100k/{split}") or self.root / usual
-        if file := self._find(f"bdd100k/{split}_bdd_converted.json"):
-            return self._converted(file, images)
-        names = [f"det_20/det_{split}.json", f"bdd100k_labels_images_{split}.json", f"100k/{split}"]
-        labels = self._find(*(f"bdd100k/labels/{name}" for name in names))
-        if labels := labels or (images if any(images.glob("*.json")) else None):
-            return labels.name, self._present(read_bdd(labels, images, self.all_classes))
-        raise UserError(
-            f"{self.root / 'bdd100k'} holds no {split} labels; download BDD100K's labels and its "
-            "100K images, and unpack both there"
-        )
-
-    def _foreign(self, file: Path, images: Path) -> list[Sample]:
-        return self._present(read_coco(file, images, self.classes.label_or_unknown))
-
-    @cached_property
-    def _coco(self) -> list[Sample]:
-        found = self._has(_COCO, _COCO_IMAGES)
-        return self._foreign(self.root / _COCO, self.root / _COCO_IMAGES) if found else []
-
-    def _tuning_set(self) -> dict[str, ImageSet]:
-        if self.name == "scenes":
-            samples = self._scenes("val", tuple(self.all_classes.names[i] for i in self.tuning))
-        else:
-            samples = self._without_known([sample for sample in self._pool if len(sample.labels)])
-        return {"tuning": ImageSet("images of the tuning classes alone", samples)}
-
-    def _test_sets(self) -> dict[str, ImageSet]:
-        if self.name == "scenes" and not self.config.ood_sets:
-            samples = self._scenes("test", CLASSES.names[len(self.classes.names) :])
-            return {"shapes": ImageSet("scenes test, the other six shapes", samples)}
+    def _given_sets(self) -> dict[str, ImageSet]:
+        """Returns the sets that `--ood-sets` names."""
         sets = {}
-        for given in self.config.ood_sets or ("coco", "openimages"):
-            name, own = self._ood_set(given)
+        for given in self.config.ood_sets:
+            name, images = self._ood_set(given)
             if name in sets:
                 raise UserError(f"--ood-sets has two sets called {name}; rename one file")
-            if own.samples:
-                sets[name] = own
-            elif self.config.ood_sets:
+            if not images.samples:
                 raise UserError(
                     f"the OOD set {given} has no images here; check --ood-sets and --data"
                 )
+            sets[name] = images
+        return sets
+
+    def _ood_set(self, given: str) -> tuple[str, ImageSet]:
+        """Returns the name and the images of coco, openimages, FILE or FILE=IMAGES."""
+        if given == "coco":
+            return given, self._coco_set()
+        if given == "openimages":
+            return given, self._open_images_set()
+        path, _, images = (given, "", "") if Path(given).exists() else given.partition("=")
+        file = Path(path)
+        return file.stem, ImageSet(file.name, self._read_other(file, Path(images or file.parent)))
+
+    def _coco_set(self) -> ImageSet:
+        name = f"coco/annotations/instances_val2017_{_PUBLISHED_COCO.get(self.name)}.json"
+        if (file := self.data.find(name)) and self.data.has(_COCO_IMAGES):
+            return ImageSet(file.name, self._read_other(file, self.root / _COCO_IMAGES), True)
+        return ImageSet("COCO val2017, by rule", self._without_known(self._coco()))
+
+    def _open_images_set(self) -> ImageSet:
+        if file := self.data.find("*/ood_classes_rm_overlap/COCO-Format/val_coco_format.json"):
+            samples = self._read_other(file, file.parent.with_name("images"))
+            return ImageSet("ood_classes_rm_overlap", samples, True)
+        root, samples = self.root / "openimages", []
+        if (root / BOXES).exists():
+            samples = read_open_images(root, self.classes.unknown, self.subset)
+        return ImageSet("Open Images validation, by rule", samples)
+
+    def _coco(self) -> list[Sample]:
+        return self.data.coco("val2017", lambda name, _: self.classes.label_or_unknown(name))
+
+    def _read_other(self, file: Path, images: Path) -> list[Sample]:
+        """Reads a COCO file that has classes beyond the benchmark's."""
+        return self.data.present(read_coco(file, images, self.classes.label_or_unknown))
+
+
+class PublishedOodBenchmark(OodBenchmark):
+    """VOC or BDD100K in distribution, against COCO and Open Images."""
+
+    def __init__(self, config: OodDataConfig, downloading: bool = False) -> None:
+        super().__init__(config, downloading)
+        self.data.require()
+
+    def test(self) -> ImageSet:
+        if self.tuning_names:
+            _, held_out = self.training()
+            return ImageSet("held-out training images", held_out)
+        source, samples, _ = self._read("test")
+        return ImageSet(source, self._capped(samples, "test"), not self.is_partial)
+
+    def mixed(self) -> ImageSet | None:
+        if self.tuning_names or not (self.root / _COCO).exists() or not self._coco():
+            return None
+        return ImageSet("COCO val2017", self._capped(self._coco(), "mixed"))
+
+    def _trainable(self) -> list[Sample]:
+        return list(filter(self._is_in_distribution, self._pool))
+
+    def _default_sets(self) -> dict[str, ImageSet]:
+        if self.tuning_names:
+            return {"tuning": ImageSet(TUNING_SOURCE, self._without_known(self._pool))}
+        sets = {}
+        for name, images in map(self._ood_set, ("coco", "openimages")):
+            if images.samples:
+                sets[name] = images
             else:
                 log(f"{self.root} has no {name} images, so that OOD set is left out")
         if not sets:
@@ -241,21 +256,75 @@ class OodBenchmark(DataFolder):
             )
         return sets
 
-    def _ood_set(self, given: str) -> tuple[str, ImageSet]:
-        if given == "coco":
-            name = f"coco/annotations/instances_val2017_{_PUBLISHED_COCO.get(self.name)}.json"
-            if (file := self._find(name)) and self._has(_COCO_IMAGES):
-                samples = self._foreign(file, self.root / _COCO_IMAGES)
-                return given, ImageSet(file.name, samples, True)
-            return given, ImageSet("COCO val2017, by rule", self._without_known(self._coco))
-        if given == "openimages":
-            if file := self._find("*/ood_classes_rm_overlap/COCO-Format/val_coco_format.json"):
-                samples = self._foreign(file, file.parent.with_name("images"))
-                return given, ImageSet("ood_classes_rm_overlap", samples, True)
-            root, samples = self.root / "openimages", []
-            if (root / BOXES).exists():
-                samples = read_open_images(root, self.classes.unknown, self.subset)
-            return given, ImageSet("Open Images validation, by rule", samples)
-        path, _, images = (given, "", "") if Path(given).exists() else given.partition("=")
-        file = Path(path)
-        return file.stem, ImageSet(file.name, self._foreign(file, Path(images or file.parent)))
+    @cached_property
+    def _pool(self) -> list[Sample]:
+        """Returns the training images that have objects, with the tuning classes as unknown."""
+        samples = [sample for sample in self._read("train").samples if len(sample.labels)]
+        return relabelled(samples, self.all_classes, self.classes)
+
+    def _read(self, split: Literal["train", "test"]) -> ImageSet:
+        """Reads a split of the in-distribution set. Difficult objects are ordinary ones here."""
+        images = self._read_voc(split) if self.name == "voc" else self._read_bdd(split)
+        samples = [sample.with_objects(sample.boxes, sample.labels) for sample in images.samples]
+        return ImageSet(images.source, samples)
+
+    def _read_converted(self, file: Path, images: Path) -> ImageSet:
+        """Reads one of the COCO files into which VOS's authors converted the dataset."""
+        samples = read_coco(file, images, lambda name: self.all_classes.label(name, file))
+        return ImageSet(file.name, self.data.present(samples))
+
+    def _read_voc(self, split: str) -> ImageSet:
+        if file := self.data.find("voc0712_train_all.json", "*/voc0712_train_all.json"):
+            file = file if split == "train" else file.with_name("val_coco_format.json")
+            return self._read_converted(file, file.with_name("JPEGImages"))
+        parts = [(2007, "trainval"), (2012, "trainval")] if split == "train" else [(2007, "test")]
+        samples = [  # the protocol does not move VOC's corners by a pixel
+            replace(sample, boxes=sample.boxes + (1, 1, 0, 0))
+            for year, name in parts
+            for sample in self.data.voc(year, name, self.all_classes)
+        ]
+        return ImageSet(f"VOC {split}", samples)
+
+    def _read_bdd(self, split: str) -> ImageSet:
+        split = "val" if split == "test" else split
+        usual = f"bdd100k/images/100k/{split}"
+        images = self.data.find(usual, f"bdd100k/100k/{split}") or self.root / usual
+        if file := self.data.find(f"bdd100k/{split}_bdd_converted.json"):
+            return self._read_converted(file, images)
+        names = [f"det_20/det_{split}.json", f"bdd100k_labels_images_{split}.json", f"100k/{split}"]
+        labels = self.data.find(*(f"bdd100k/labels/{name}" for name in names))
+        if labels is None and not any(images.glob("*.json")):
+            raise UserError(
+                f"{self.root / 'bdd100k'} holds no {split} labels; download BDD100K's labels and "
+                "its 100K images, and unpack both there"
+            )
+        labels = labels or images
+        return ImageSet(labels.name, self.data.present(read_bdd(labels, images, self.all_classes)))
+
+
+class ScenesOodBenchmark(OodBenchmark):
+    """Scenes of the first ten shapes in distribution, against scenes of the other six."""
+
+    is_synthetic = True
+
+    def test(self) -> ImageSet:
+        return self._scored(self.classes.names)
+
+    def mixed(self) -> ImageSet | None:
+        return self._scored(self.all_classes.names if self.tuning_names else CLASSES.names)
+
+    def _trainable(self) -> list[Sample]:
+        return [sample for sample in self._read("train", self.classes.names) if len(sample.labels)]
+
+    def _default_sets(self) -> dict[str, ImageSet]:
+        if self.tuning_names:
+            return {"tuning": ImageSet(TUNING_SOURCE, self._read("val", self.tuning_names))}
+        samples = self._read("test", CLASSES.names[len(self.classes.names) :])
+        return {"shapes": ImageSet("scenes test, the other six shapes", samples)}
+
+    def _scored(self, shapes: tuple[str, ...]) -> ImageSet:
+        split = "val" if self.tuning_names else "test"
+        return ImageSet(f"scenes {split}", self._read(split, shapes))
+
+    def _read(self, split: str, shapes: tuple[str, ...]) -> list[Sample]:
+        return relabelled(read_scenes(split, self.max_images, shapes), CLASSES, self.classes)

@@ -1,28 +1,34 @@
-"""The open-world benchmarks: M-OWOD and S-OWOD, read in place from VOC and COCO, and `scenes`."""
+"""The open-world benchmarks: M-OWOD and S-OWOD, `scenes`, and a user's dataset."""
 
+import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
+import numpy as np
+
 from datasets.benchmark import (
-    DataFolder,
+    BaseBenchmark,
     FolderConfig,
-    benchmark_name,
     is_custom,
+    is_synthetic,
     list_digest,
     listing,
 )
 from datasets.coco_classes import coco_classes
-from datasets.custom.dataset import CustomDataset
+from datasets.custom.dataset import CUSTOM_IDENTITY, CustomDataset
+from datasets.data_folder import DataFolder
 from datasets.download import official_list
-from datasets.formats.coco import read_coco
 from datasets.scenes.cache import CLASSES, read_scenes
+from datasets.scenes.cache import folder as scenes_folder
 from util.errors import UserError
 from util.process import log
 from util.structures import ClassSplit, Sample
 
 BUILT_IN = ("mowod", "sowod", "scenes")
+MAX_QUERIES = 900
+NO_REPEATS = "only mowod has a test list with repeats; drop --test-list"
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,8 @@ class DataConfig(FolderConfig):
 
 
 class Published(NamedTuple):
+    """An official image list: its file, its length, and the digest of its ids."""
+
     name: str
     lines: int
     digest: str
@@ -75,63 +83,39 @@ REPLAY_LISTS = {  # each task's file, and their digests
 }
 
 
-def classes_of(config: DataConfig) -> ClassSplit:
-    if config.benchmark in TRAIN_LISTS:
-        return coco_classes(config.benchmark, config.grouping)
-    if config.grouping != "D":
-        raise UserError("scenes has one grouping; drop --grouping, or choose mowod or sowod")
-    return CLASSES
-
-
-class Benchmark(DataFolder):
+class Benchmark(BaseBenchmark, ABC):
     """Its lists hold every object of every task; `Sample.only` drops what a stage may not see."""
 
     tasks = 4
+    counts_absent_classes = True  # whether a class without test objects enters mAP, as 0
+    geometry_folder: Path | None = None  # holds true maps, in normals/ and depth/
 
-    def __init__(self, config: DataConfig, downloading: bool = False) -> None:
-        super().__init__(config, str(config.benchmark), classes_of(config), downloading)
+    def __init__(self, config: DataConfig, classes: ClassSplit) -> None:
+        super().__init__(config, classes)
         self.config = config
 
+    @abstractmethod
     def train(self, task: int) -> list[Sample]:
-        """In order of id: the order of COCO's file depends on later tasks' annotations."""
-        if self.name == "scenes":
-            samples = self._showing(read_scenes("train", self._scene_count), task)
-        else:
-            if self.name == "mowod" and task == 1:
-                pool = samples = self._voc(2007, "trainval") + self._voc(2012, "trainval")
-            else:
-                pool = self._coco("train2017")
-                samples = self._showing(pool, task)
-            samples = self._checked(samples, pool, TRAIN_LISTS[self.name][task - 1])
-        return self._capped(
-            sorted(samples, key=lambda sample: sample.id), f"task {task}'s training"
-        )
+        """Returns a task's training images, in order of id."""
 
+    @abstractmethod
     def test(self, split: str = "test", repeats: bool = False) -> list[Sample]:
-        """`repeats` gives M-OWOD's older list, which has an image once for each of its tasks."""
-        if repeats and self.name != "mowod":
-            raise UserError("only mowod has a test list with repeats; drop --test-list")
-        if self.name == "scenes":
-            return self._capped(read_scenes(split, self.config.max_images), split)
-        if split != "test":
-            raise UserError(f"{self.name} has no {split} split; drop --eval-on")
-        pool = samples = self._coco("val2017")
-        if self.name == "mowod":
-            voc = self._voc(2007, "test")
-            samples = voc + [sample for task in (2, 3, 4) for sample in self._showing(pool, task)]
-            pool = voc + pool
-        if not repeats:
-            samples = list({sample.id: sample for sample in samples}.values())
-        return self._capped(self._checked(samples, pool, TEST_LISTS[self.name, repeats]), "test")
+        """Returns the images to score. `repeats` asks for M-OWOD's older list."""
+
+    def classes_for(self, task: int, learned: ClassSplit | None) -> ClassSplit:
+        """Returns the classes of a task's model. `learned` are those of the one it starts from."""
+        return self.classes
+
+    def min_queries(self, task: int) -> int:
+        """Returns how many queries a task's images call for, or 0 to keep the preset's."""
+        return 0
 
     def describe(self, samples: list[Sample], split: str, repeats: bool) -> dict[str, Any]:
-        """How a result names the images that it was measured on."""
-        if self.name in TRAIN_LISTS and split == "test" and not is_custom(self.config.benchmark):
-            split = Path(TEST_LISTS[self.name, repeats].name).stem
+        """Returns the fields by which a result names the images that it was measured on."""
         return {"benchmark": self.name, "subset": self.is_partial} | listing(split, samples)
 
     def earlier_images(self, ids: list[str], task: int, whole: bool = True) -> list[Sample]:
-        """Find replay images among the training images of tasks 1 to `task`."""
+        """Finds replay images among the training images of tasks 1 to `task`."""
         if not ids:
             return []
         pool = {sample.id: sample for t in range(1, task + 1) for sample in self.train(t)}
@@ -144,35 +128,67 @@ class Benchmark(DataFolder):
         return [pool[image_id] for image_id in ids if image_id in pool]
 
     def authors_exemplars(self, task: int) -> list[str]:
-        if self.name not in REPLAY_LISTS:
-            raise UserError(
-                f"the authors have no replay lists for {self.name}; drop --replay-lists"
-            )
-        name, digests = REPLAY_LISTS[self.name]
-        return official_list(name.format(task), digests[task - 1])
-
-    @property
-    def _scene_count(self) -> int | None:
-        return self.config.max_images and 4 * self.config.max_images  # enough for every task
+        """Returns the ids of the replay images that O1O's authors published for a task."""
+        raise UserError(f"the authors have no replay lists for {self.name}; drop --replay-lists")
 
     def _showing(self, samples: list[Sample], task: int) -> list[Sample]:
+        """Returns the samples that show a class which the task introduces."""
         introduced = set(self.classes.introduced(task))
         return [sample for sample in samples if not introduced.isdisjoint(sample.labels.tolist())]
 
+
+class PublishedBenchmark(Benchmark):
+    """M-OWOD or S-OWOD, read in place from VOC and COCO."""
+
+    def __init__(self, config: DataConfig, downloading: bool = False) -> None:
+        super().__init__(config, classes_of(config))
+        self.data = DataFolder(config, downloading, self.report)
+        self.data.require()
+
+    def train(self, task: int) -> list[Sample]:
+        if self.name == "mowod" and task == 1:
+            pool = samples = self._voc(2007, "trainval") + self._voc(2012, "trainval")
+        else:
+            pool = self._coco("train2017")
+            samples = self._showing(pool, task)
+        samples = self._checked(samples, pool, TRAIN_LISTS[self.name][task - 1])
+        # The order of COCO's file depends on later tasks' annotations.
+        samples = sorted(samples, key=lambda sample: sample.id)
+        return self._capped(samples, f"task {task}'s training")
+
+    def test(self, split: str = "test", repeats: bool = False) -> list[Sample]:
+        if (self.name, repeats) not in TEST_LISTS:
+            raise UserError(NO_REPEATS)
+        if split != "test":
+            raise UserError(f"{self.name} has no {split} split; drop --eval-on")
+        pool = samples = self._coco("val2017")
+        if self.name == "mowod":
+            voc = self._voc(2007, "test")
+            samples = voc + [sample for task in (2, 3, 4) for sample in self._showing(pool, task)]
+            pool = voc + pool
+        if not repeats:
+            samples = list({sample.id: sample for sample in samples}.values())
+        return self._capped(self._checked(samples, pool, TEST_LISTS[self.name, repeats]), "test")
+
+    def describe(self, samples: list[Sample], split: str, repeats: bool) -> dict[str, Any]:
+        if split == "test":
+            split = Path(TEST_LISTS[self.name, repeats].name).stem
+        return super().describe(samples, split, repeats)
+
+    def authors_exemplars(self, task: int) -> list[str]:
+        name, digests = REPLAY_LISTS[self.name]
+        return official_list(name.format(task), digests[task - 1])
+
+    def _voc(self, year: int, split: str) -> list[Sample]:
+        return self.data.voc(year, split, self.classes)
+
     def _coco(self, split: str) -> list[Sample]:
-        if split not in self._parts:
-            annotations, folder = f"coco/annotations/instances_{split}.json", f"coco/{split}"
-            samples = []
-            if self._has(annotations, folder):
-                label = partial(self.classes.label, source=self.root / annotations)
-                samples = read_coco(self.root / annotations, self.root / folder, label, whole=False)
-            self._parts[split] = self._present(samples)
-        return self._parts[split]
+        return self.data.coco(split, self.classes.label, open_world=True)
 
     def _checked(
         self, samples: list[Sample], pool: list[Sample], published: Published
     ) -> list[Sample]:
-        """The derived list if it is the published one, else the published one."""
+        """Returns the derived list if it is the published one, and otherwise fetches that."""
         found = len(samples), list_digest(samples)
         if self.config.subset or found == (published.lines, published.digest):
             return samples
@@ -189,31 +205,83 @@ class Benchmark(DataFolder):
         return [by_id[image_id] for image_id in ids]
 
 
+class ScenesBenchmark(Benchmark):
+    """The rendered scenes, which come with true depth and normals."""
+
+    is_synthetic = True
+
+    def __init__(self, config: DataConfig) -> None:
+        super().__init__(config, classes_of(config))
+        self.geometry_folder = scenes_folder()
+
+    def train(self, task: int) -> list[Sample]:
+        count = self.max_images and self.tasks * self.max_images  # enough for every task
+        samples = self._showing(read_scenes("train", count), task)
+        return self._capped(samples, f"task {task}'s training")
+
+    def test(self, split: str = "test", repeats: bool = False) -> list[Sample]:
+        if repeats:
+            raise UserError(NO_REPEATS)
+        return self._capped(read_scenes(split, self.max_images), split)
+
+
 class CustomBenchmark(Benchmark):
     """A user's dataset. Task 1 trains on every image, so that empty ones teach the background."""
 
-    def __init__(self, config: DataConfig) -> None:
+    counts_absent_classes = False
+
+    def __init__(self, config: DataConfig, test_only: bool = False) -> None:
         if config.grouping != "D":
             raise UserError("--grouping is for mowod and sowod; list superclasses in a YAML file")
-        self.config, self.dataset = (
-            config,
-            CustomDataset(Path(str(config.benchmark)), config.subset),
-        )
-        name = benchmark_name(config.benchmark)
-        DataFolder.__init__(self, config, name, self.dataset.classes, False)
+        path = Path(str(config.benchmark))
+        self.dataset = CustomDataset(path, config.subset, test_only=test_only)
+        super().__init__(config, self.dataset.classes)
         self.tasks = self.dataset.tasks
+        self.report = self.dataset.report
 
     def train(self, task: int) -> list[Sample]:
-        samples = self.dataset.splits["train"]
+        samples = self.dataset.split("train")
         return self._capped(samples if task == 1 else self._showing(samples, task), "training")
 
     def test(self, split: str = "test", repeats: bool = False) -> list[Sample]:
-        if repeats or split not in self.dataset.splits:
-            raise UserError(f"{self.dataset.path} has no such list; drop --eval-on and --test-list")
-        return self._capped(self.dataset.splits[split], split)
+        if repeats:
+            raise UserError(NO_REPEATS)
+        return self._capped(self.dataset.split(split), split)
+
+    def identity(self) -> dict[str, Any]:
+        return dict(CUSTOM_IDENTITY)
+
+    def summary(self) -> str:
+        return self.dataset.summary()
+
+    def classes_for(self, task: int, learned: ClassSplit | None) -> ClassSplit:
+        """Returns the classes up to `task`: the model has no outputs for later ones."""
+        earlier = learned or self.classes
+        return earlier.extended(task - 1, self.classes, self.classes.introduced(task))
+
+    def min_queries(self, task: int) -> int:
+        """Returns 1.5 times the object count that nine in ten training images stay within."""
+        known = range(self.classes.known(task))
+        counts = [len(sample.only(known).labels) for sample in self.train(task)]
+        return min(MAX_QUERIES, math.ceil(1.5 * np.quantile(counts, 0.9)))
 
 
-def open_benchmark(config: DataConfig, downloading: bool = False) -> Benchmark:
-    return (
-        CustomBenchmark(config) if is_custom(config.benchmark) else Benchmark(config, downloading)
-    )
+def classes_of(config: DataConfig) -> ClassSplit:
+    """Returns a built-in benchmark's classes, without reading its data."""
+    if config.benchmark in TRAIN_LISTS:
+        return coco_classes(config.benchmark, config.grouping)
+    if config.grouping != "D":
+        raise UserError("scenes has one grouping; drop --grouping, or choose mowod or sowod")
+    return CLASSES
+
+
+def open_benchmark(
+    config: DataConfig, downloading: bool = False, test_only: bool = False
+) -> Benchmark:
+    """Opens `config.benchmark`. With `test_only`, a user's dataset needs no training split, and
+    one that has no splits is all test images."""
+    if is_custom(config.benchmark):
+        return CustomBenchmark(config, test_only)
+    if is_synthetic(config.benchmark):
+        return ScenesBenchmark(config)
+    return PublishedBenchmark(config, downloading)

@@ -1,12 +1,12 @@
 """The benchmarks of SR-VAE's two hosts: class-incremental, and open-vocabulary detection."""
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Literal
 
-from datasets.benchmark import DataFolder, FolderConfig, deterministic_subset
-from datasets.coco_classes import ALIASES, coco_classes, split_names
-from datasets.formats.coco import read_coco
+from datasets.benchmark import BaseBenchmark, FolderConfig, deterministic_subset, is_synthetic
+from datasets.coco_classes import ALIASES, COCO_IDS, COCO_NAMES, coco_classes, split_names
+from datasets.data_folder import DataFolder
 from datasets.scenes.cache import CLASSES, read_scenes
 from util.structures import ClassSplit, Sample
 
@@ -15,17 +15,6 @@ Host = Literal["ood", "iod", "oca"]
 INCREMENTAL = {"voc-10+10": 10, "voc-15+5": 15, "voc-19+1": 19, "scenes-6+4": 6}  # old classes
 OPEN_VOCABULARY = ("coco-open-vocabulary", "scenes-open-vocabulary")
 
-COCO_NAMES = split_names(  # in order of category id, which is that of OCA's class vectors
-    "person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light, "
-    "fire hydrant, stop sign, parking meter, bench, bird, cat, dog, horse, sheep, cow, elephant, "
-    "bear, zebra, giraffe, backpack, umbrella, handbag, tie, suitcase, frisbee, skis, snowboard, "
-    "sports ball, kite, baseball bat, baseball glove, skateboard, surfboard, tennis racket, "
-    "bottle, wine glass, cup, fork, knife, spoon, bowl, banana, apple, sandwich, orange, broccoli, "
-    "carrot, hot dog, pizza, donut, cake, chair, couch, potted plant, bed, dining table, toilet, "
-    "tv, laptop, mouse, remote, keyboard, cell phone, microwave, oven, toaster, sink, "
-    "refrigerator, book, clock, vase, scissors, teddy bear, hair drier, toothbrush"
-)
-COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 _SPELLINGS = [pair for alias in ALIASES for pair in (alias, alias[::-1])]
 _NOVEL = split_names(
     "airplane, bus, cat, dog, cow, elephant, umbrella, tie, snowboard, skateboard, cup, knife, "
@@ -38,72 +27,104 @@ _UNSCORED = split_names(
 )
 # Two families that share no word. If the base classes linked every colour to every shape, their
 # vectors would span the novel ones, and stage 1 would know those already.
-_DRAWN_BASE = split_names(
+_SCENES_BASE = split_names(
     "red sphere, red cube, green sphere, green cube, blue cone, blue arch, yellow cone, yellow arch"
 )
-_DRAWN_NOVEL = split_names("red cone, green arch, blue sphere, yellow cube")
+_SCENES_NOVEL = split_names("red cone, green arch, blue sphere, yellow cube")
 
 
 def host_of(benchmark: str | None) -> Host:
-    return "iod" if benchmark in INCREMENTAL else "oca" if benchmark in OPEN_VOCABULARY else "ood"
+    """Returns the protocol of a `--benchmark` value. An open benchmark has it as `host`."""
+    if benchmark in INCREMENTAL:
+        return "iod"
+    return "oca" if benchmark in OPEN_VOCABULARY else "ood"
 
 
 def staged_classes(benchmark: str) -> ClassSplit:
-    """The old and the new classes; or the base, the novel, and those that only tags name."""
+    """Returns the old and new classes, or the base, the novel and those that only tags name."""
     if benchmark in INCREMENTAL:
-        voc, old = benchmark.startswith("voc"), INCREMENTAL[benchmark]
-        names = list(coco_classes("mowod").names[:20] if voc else CLASSES.names[:10])
+        names = CLASSES.names[:10] if is_synthetic(benchmark) else coco_classes("mowod").names[:20]
+        old = INCREMENTAL[benchmark]
         return ClassSplit.flat(names[:old], names[old:], aliases=_SPELLINGS)
-    if benchmark.startswith("coco"):
-        base = [name for name in COCO_NAMES if name not in _NOVEL + _UNSCORED]
-        classes = ClassSplit.flat(base, _NOVEL, _UNSCORED, aliases=_SPELLINGS)
-        return replace(classes, ids=tuple(COCO_IDS[COCO_NAMES.index(n)] for n in classes.names))
-    return ClassSplit.flat(_DRAWN_BASE, _DRAWN_NOVEL, [])
+    if is_synthetic(benchmark):
+        return ClassSplit.flat(_SCENES_BASE, _SCENES_NOVEL, [])
+    base = [name for name in COCO_NAMES if name not in _NOVEL + _UNSCORED]
+    classes = ClassSplit.flat(base, _NOVEL, _UNSCORED, aliases=_SPELLINGS)
+    return replace(classes, ids=tuple(COCO_IDS[COCO_NAMES.index(name)] for name in classes.names))
 
 
-class StagedBenchmark(DataFolder):
+class StagedBenchmark(BaseBenchmark):
+    """Its first task holds the old or base classes, and its second the new or novel ones."""
+
+    def __new__(cls, config: FolderConfig, downloading: bool = False) -> "StagedBenchmark":
+        # Until every caller uses open_staged_benchmark.
+        if cls is StagedBenchmark:
+            scenes = is_synthetic(config.benchmark)
+            return object.__new__(ScenesStagedBenchmark if scenes else PublishedStagedBenchmark)
+        return object.__new__(cls)
+
     def __init__(self, config: FolderConfig, downloading: bool = False) -> None:
-        name = str(config.benchmark)
-        super().__init__(config, name, staged_classes(name), downloading)
+        super().__init__(config, staged_classes(str(config.benchmark)))
+        self.host = host_of(config.benchmark)
 
     def _images(self, split: Literal["train", "test"]) -> list[Sample]:
-        if self.is_synthetic:
-            return read_scenes(split, self.most, self.classes.names, self.classes)
-        if self.name in INCREMENTAL:
-            return self._voc(2007, "trainval" if split == "train" else "test")
-        part = "train2017" if split == "train" else "val2017"
-        if part not in self._parts:
-            file, folder = f"coco/annotations/instances_{part}.json", f"coco/{part}"
-            label = partial(self.classes.label, source=self.root / file)
-            found = (
-                read_coco(self.root / file, self.root / folder, label)
-                if self._has(file, folder)
-                else []
-            )
-            self._parts[part] = self._present(found)
-        return self._parts[part]
+        """Returns every image of a split, with every object."""
+        raise NotImplementedError
 
     @cached_property
     def pool(self) -> list[Sample]:
-        """Every training image, with every object but COCO's crowds."""
-        samples = self._capped(sorted(self._images("train"), key=lambda s: s.id), "training")
-        return (
-            [s.select(~s.difficult) for s in samples] if self.name in OPEN_VOCABULARY else samples
-        )
+        """Returns every training image, with every object but COCO's crowds."""
+        samples = sorted(self._images("train"), key=lambda sample: sample.id)
+        samples = self._capped(samples, "training")
+        if self.host == "oca":
+            return [sample.select(~sample.difficult) for sample in samples]
+        return samples
 
     def train(self, task: int) -> list[Sample]:
-        """The images that show the task's classes, with those classes' boxes alone."""
+        """Returns the images that show the task's classes, with those classes' boxes alone."""
         samples = [sample.only(self.classes.introduced(task)) for sample in self.pool]
         return self._capped([sample for sample in samples if len(sample.labels)], f"stage {task}")
 
     def rehearsal(self, count: int) -> list[Sample]:
-        """`count` images for each class, with all their boxes."""
-        pool, chosen = self.pool, dict[str, Sample]()
+        """Returns `count` images for each class, with all their boxes."""
+        chosen: dict[str, Sample] = {}
         for label in range(self.classes.unknown):
-            showing = [s for s in pool if label in s.labels and s.id not in chosen]
+            showing = [s for s in self.pool if label in s.labels and s.id not in chosen]
             chosen |= {s.id: s for s in deterministic_subset(showing, count, "rehearsal")}
         return list(chosen.values())
 
     def test(self) -> list[Sample]:
-        samples = [s.only(range(self.classes.known(2))) for s in self._images("test")]
+        """Returns the test images that show a scored class, with those classes' boxes alone."""
+        scored = range(self.classes.known(2))
+        samples = [sample.only(scored) for sample in self._images("test")]
         return self._capped([sample for sample in samples if len(sample.labels)], "test")
+
+
+class PublishedStagedBenchmark(StagedBenchmark):
+    """VOC 2007 for incremental detection, or COCO for open-vocabulary detection."""
+
+    def __init__(self, config: FolderConfig, downloading: bool = False) -> None:
+        super().__init__(config)
+        self.data = DataFolder(config, downloading, self.report)
+        self.data.require()
+
+    def _images(self, split: Literal["train", "test"]) -> list[Sample]:
+        if self.host == "iod":
+            return self.data.voc(2007, "trainval" if split == "train" else "test", self.classes)
+        return self.data.coco("train2017" if split == "train" else "val2017", self.classes.label)
+
+
+class ScenesStagedBenchmark(StagedBenchmark):
+    """Rendered scenes that show the benchmark's classes alone."""
+
+    is_synthetic = True
+
+    def _images(self, split: Literal["train", "test"]) -> list[Sample]:
+        return read_scenes(split, self.max_images, self.classes.names, self.classes)
+
+
+def open_staged_benchmark(config: FolderConfig, downloading: bool = False) -> StagedBenchmark:
+    """Opens `config.benchmark`, which is an incremental or an open-vocabulary one."""
+    if is_synthetic(config.benchmark):
+        return ScenesStagedBenchmark(config)
+    return PublishedStagedBenchmark(config, downloading)

@@ -18,7 +18,7 @@ from PIL import Image
 from datasets import download, open_world
 from datasets.coco_classes import coco_classes
 from datasets.formats.voc import read_ids, read_voc
-from datasets.open_world import Benchmark, DataConfig, Published
+from datasets.open_world import DataConfig, Published, open_benchmark
 from datasets.pseudo_labels import (
     Proposals,
     PseudoLabelConfig,
@@ -90,7 +90,7 @@ def test_counts_and_digests_are_those_of_the_official_lists():
 
 
 def test_lists_follow_the_rules(downloads):
-    benchmark = Benchmark(DataConfig("mowod", str(downloads), subset=True))
+    benchmark = open_benchmark(DataConfig("mowod", str(downloads), subset=True))
     assert ids(benchmark.train(1)) == ["000005", "000007", "000009", "2008_000008"]
     assert ids(benchmark.train(2)) == coco_ids(100, 102, 103, 104, 106, 107)
     assert ids(benchmark.test()) == ["000001", "000002", *coco_ids(2, 3, 4, 1)]
@@ -104,7 +104,7 @@ def test_a_list_that_differs_gives_way_to_the_official_one(downloads, server, mo
     official = coco_ids(4, 2, 1)
     (folder / "test.txt").write_text("\r\n".join(official))
     monkeypatch.setattr(download, "LISTS_URL", url)
-    benchmark = Benchmark(DataConfig("sowod", str(downloads)))
+    benchmark = open_benchmark(DataConfig("sowod", str(downloads)))
     monkeypatch.setitem(open_world.TEST_LISTS, ("sowod", False), Published("test.txt", 3, "wrong"))
     with pytest.raises(UserError, match="does not hold the published ids"):
         benchmark.test()

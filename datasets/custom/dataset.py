@@ -13,29 +13,41 @@ from datasets.custom.layout import Layout, find_layout
 from util.errors import UserError, nearest
 from util.files import digest
 from util.image_files import distinct_ids
+from util.report import InputReport
 from util.structures import UNGROUPED, UNKNOWN, ClassSplit, Sample, name_key, relabelled
 
 TEST_SHARE = 0.2  # of the images, if the dataset has no split of its own
 LISTED_CLASSES = 12
+CUSTOM_IDENTITY = {"benchmark": "your own"}  # in place of its path, since a dataset may move
 
 
 class CustomDataset:
     """`classes` has the planned tasks first, and then, as one more, whatever they do not name."""
 
-    def __init__(self, path: Path, subset: bool = False, needs_test: bool = True) -> None:
+    def __init__(
+        self, path: Path, subset: bool = False, needs_test: bool = True, test_only: bool = False
+    ) -> None:
         self.path, layout = path, find_layout(path)
         self.notes: list[str] = []
+        self.report = InputReport()
         categories = CategoryIndex(layout.yolo_names, layout.keypoints, subset)
         splits = {
             name: [sample for source in sources for sample in read_split(source, categories)]
             for name, sources in layout.splits.items()
         }
         splits = self._mended(splits)
-        self.splits = self._apart(splits, needs_test)
+        self.splits = self._apart(splits, needs_test and not test_only)
+        if test_only:
+            self.splits.setdefault("test", self.splits["train"])
         self.classes = self._classes(layout, categories)
         self.tasks = len(layout.tasks) or 1
         for name, samples in self.splits.items():
             self.splits[name] = relabelled(samples, ClassSplit.flat(categories.names), self.classes)
+
+    def split(self, name: str) -> list[Sample]:
+        if name not in self.splits:
+            raise UserError(f"{self.path} has no {name} split; drop --eval-on")
+        return self.splits[name]
 
     def _mended(self, splits: dict[str, list[Sample]]) -> dict[str, list[Sample]]:
         """One sample for each image of a split, under an id that no other image has."""
@@ -149,7 +161,7 @@ class CustomDataset:
             lines.append(
                 f"{split}: {len(samples):,} images, {counts.total():,} boxes ({', '.join(listed)})"
             )
-        return "\n  ".join(lines + self.notes)
+        return "\n  ".join(lines + self.notes + self.report.lines())
 
 
 def _held_out(samples: list[Sample]) -> list[Sample]:

@@ -97,16 +97,16 @@ def _samples(
 
 
 def read_coco(
-    path: Path, folder: Path, label: Callable[[str], int], whole: bool = True
+    path: Path, folder: Path, label: Callable[[str], int], open_world: bool = False
 ) -> list[Sample]:
     """`label` gives a class name's index. Crowds are marked difficult.
 
-    Without `whole`, it reads as the open-world benchmarks do: only the images that have
+    With `open_world`, it reads as the open-world benchmarks do: only the images that have
     annotations, in order of their first one; with crowds as ordinary objects; and in VOC's whole
     pixels, which grows a box by about one.
     """
     with _blaming(path):
-        return _samples(_read_columns(path), folder, label, whole)
+        return _samples(_read_columns(path), folder, label, not open_world)
 
 
 def coco_samples(
