@@ -1,4 +1,4 @@
-"""The papers' tables. These figures are theirs, not ours."""
+"""Holds the papers' tables. These figures are their authors', not ours."""
 
 # Table 1 of O1O (Yavuz and Güney, ACCV 2024), by the test list that it was scored on. A row gives
 # U-Recall and mAP for task 1; U-Recall and previous, current and both mAP for tasks 2 and 3; and

@@ -1,13 +1,13 @@
-"""Results as tables: Markdown for the console, and CSV and LaTeX beside it."""
+"""Lays results out as tables: Markdown for the console, and CSV and LaTeX beside it."""
 
 import csv
 import io
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from evaluation.paper_inputs import Record, differences_from_paper
 from evaluation.published import TABLE_1
 from util.files import write_text
 from util.process import is_main_process, log
@@ -25,7 +25,7 @@ TITLES = {
     "open_set_errors": "A-OSE",
 }
 _MAPS = ("map_previous", "map_current", "map_both")
-PAPER_COLUMNS = (
+PAPER_COLUMNS = (  # the task and the metric of each column of O1O's Table 1
     *((1, name) for name in ("unknown_recall", "map_both")),
     *((task, name) for task in (2, 3) for name in ("unknown_recall", *_MAPS)),
     *((4, name) for name in _MAPS),
@@ -33,24 +33,27 @@ PAPER_COLUMNS = (
 
 
 def cell(name: str, value: float | None) -> str:
+    """Returns a metric's value as text, with the decimals that the papers give it."""
     decimals = {"wilderness_impact": 4, "open_set_errors": 0}.get(name, 1)
     return "-" if value is None else f"{value:.{decimals}f}"
 
 
 def spread(values: Sequence[Any], decimals: int = 1) -> str:
-    """The mean of some runs' figures, with their standard deviation if there are several."""
+    """Returns the mean of some runs' figures, with their deviation if there are several."""
     if None in values:
         return "-"
     deviation = f" ± {stdev(values):.{decimals}f}" if len(values) > 1 else ""
     return f"{fmean(values):.{decimals}f}{deviation}"
 
 
-def metrics_table(rows: Mapping[str, Mapping[str, Any]], corner: str = "") -> Table:
+def metrics_table(rows: Mapping[str, Record], corner: str = "") -> Table:
+    """Returns a table of every open-world metric, with a row for each titled record."""
     body = [[title, *(cell(name, row[name]) for name in TITLES)] for title, row in rows.items()]
     return [[corner, *TITLES.values()], *body]
 
 
-def spread_table(rows: Mapping[str, Sequence[Mapping[str, Any]]]) -> Table:
+def spread_table(rows: Mapping[str, Sequence[Record]]) -> Table:
+    """Returns a table of the main metrics, with a row for each titled group of seeds."""
     names = ("unknown_recall", "map_both", "unknown_recall_at_10", "unknown_ap")
     table = [["", "Seeds", *(TITLES[name] for name in names)]]
     for title, runs in rows.items():
@@ -58,36 +61,44 @@ def spread_table(rows: Mapping[str, Sequence[Mapping[str, Any]]]) -> Table:
     return table
 
 
-def paper_table(records: Sequence[Mapping[str, Any]]) -> Table:
-    """The paper's Table 1 for these tasks' results, with its rows if they are comparable."""
+def _published_rows(records: Sequence[Record], columns: Sequence[tuple[int, str]]) -> Table:
+    """Returns the published rows, if every record is of the same whole test list."""
+    test_lists = {record["list"] for record in records}
+    if len(test_lists) > 1 or any(record["subset"] for record in records):
+        return []
+    rows = []
+    for method, line in TABLE_1.get(test_lists.pop(), {}).items():
+        figures = dict(zip(PAPER_COLUMNS, line.split(), strict=True))
+        rows.append([f"{method} (published)", *(figures.get(column, "-") for column in columns)])
+    return rows
+
+
+def paper_table(records: Sequence[Record]) -> Table:
+    """Returns these tasks' results as the paper's Table 1, with its rows if they are comparable."""
     by_task = {record["task"]: record for record in records}
-    places = [place for place, (task, _) in enumerate(PAPER_COLUMNS) if task in by_task]
-    columns = [PAPER_COLUMNS[place] for place in places]
+    columns = [(task, name) for task, name in PAPER_COLUMNS if task in by_task]
     columns += [(task, name) for task in by_task if task > 4 for name in _MAPS]
     table = [["Method", *(f"T{task} {TITLES[name]}" for task, name in columns)]]
-    lists = {"" if record["subset"] else record["list"] for record in records}
-    for method, figures in TABLE_1.get(lists.pop() if len(lists) == 1 else "", {}).items():
-        table.append([f"{method} (published)", *(figures.split()[place] for place in places)])
+    table += _published_rows(records, columns)
     for scoring in dict.fromkeys([records[0]["evaluation"]["scoring"], "paper"]):
-        figures_of = {
-            task: record["by_scoring"].get(scoring, {}) for task, record in by_task.items()
-        }
-        cells = [cell(name, figures_of[task].get(name)) for task, name in columns]
+        metrics = {task: record["by_scoring"].get(scoring, {}) for task, record in by_task.items()}
+        cells = [cell(name, metrics[task].get(name)) for task, name in columns]
         table.append([f"{records[0]['method']}, {scoring} scoring (this run)", *cells])
     return table
 
 
-def notes(metrics: Mapping[str, Any]) -> list[str]:
-    """Why a figure is missing."""
-    lines = []
-    if metrics["unknown_recall"] is None:
+def notes(*records: Record) -> list[str]:
+    """Returns the lines under a table: why a figure is missing, and what is not as in the paper."""
+    lines, last = [], records[-1]
+    if last["unknown_recall"] is None:
         lines.append("The unknown metrics are undefined: these images hold no unknown object.")
-    if absent := [name for name, ap in metrics["ap_per_class"].items() if ap is None]:
+    if absent := [name for name, ap in last["ap_per_class"].items() if ap is None]:
         lines.append(f"mAP leaves out what these images do not show: {', '.join(absent)}.")
-    return lines
+    return lines + differences_from_paper([record for record in records if "training" in record])
 
 
-def caption(record: Mapping[str, Any]) -> str:
+def caption(record: Record) -> str:
+    """Returns a line that names the benchmark and the images that a record was scored on."""
     subset = "a subset of " if record["subset"] else ""
     return (
         f"{record['benchmark']}: {record['images']:,} images, {subset}list {record['list']} "
@@ -95,11 +106,12 @@ def caption(record: Mapping[str, Any]) -> str:
     )
 
 
-def scoring_of(record: Mapping[str, Any]) -> str:
+def scoring_of(record: Record) -> str:
     return f"{record['evaluation']['scoring']} scoring"
 
 
 def markdown(table: Table) -> str:
+    """Returns the table as Markdown, with columns that also line up as plain text."""
     widths = [max(3, *map(len, column)) for column in zip(*table, strict=True)]
     rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
     lines = []
@@ -109,35 +121,46 @@ def markdown(table: Table) -> str:
     return "\n".join(lines)
 
 
-def _latex(table: Table) -> str:
+def _latex_row(row: list[str]) -> str:
     special = {"\\": r"\textbackslash{}", "~": r"\~{}", "^": r"\^{}", "±": r"$\pm$"}
-
-    def line(row: list[str]) -> str:
-        escaped = (
-            re.sub(r"[\\~^±&%$#_{}]", lambda m: special.get(m[0], "\\" + m[0]), t) for t in row
-        )
-        return " & ".join(escaped) + r" \\"
-
-    head = [rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}}", r"\hline", line(table[0])]
-    return "\n".join([*head, r"\hline", *map(line, table[1:]), r"\hline", r"\end{tabular}"])
+    escapes = str.maketrans(special | {sign: "\\" + sign for sign in "&%$#_{}"})
+    return " & ".join(text.translate(escapes) for text in row) + r" \\"
 
 
-def write_table(stem: Path, table: Table, note: str) -> None:
-    """As `stem` with .md, .csv and .tex."""
+def _latex(table: Table) -> str:
+    header, *body = map(_latex_row, table)
+    alignment = "l" + "r" * (len(table[0]) - 1)
+    begin, end = r"\begin{tabular}{" + alignment + "}", r"\end{tabular}"
+    return "\n".join([begin, r"\hline", header, r"\hline", *body, r"\hline", end])
+
+
+def _csv(table: Table) -> str:
     sheet = io.StringIO()
-    for title, *cells in table:  # a spreadsheet must not take a row's name for a formula
-        title = f"'{title}" if title.startswith(("=", "+", "-", "@")) else title
+    for title, *cells in table:
+        if title.startswith(("=", "+", "-", "@")):  # a spreadsheet would take it for a formula
+            title = f"'{title}"
         csv.writer(sheet).writerow([title, *("" if text == "-" else text for text in cells)])
-    write_text(stem.with_suffix(".csv"), sheet.getvalue())
-    write_text(stem.with_suffix(".md"), f"{note}\n\n{markdown(table)}\n")
-    write_text(stem.with_suffix(".tex"), f"% {' '.join(note.split())}\n{_latex(table)}\n")
+    return sheet.getvalue()
+
+
+def write_table(stem: Path, table: Table, note: str, after: Sequence[str] = ()) -> None:
+    """Writes `stem` as .md, .csv and .tex, with `note` above the table and `after` below it."""
+
+    def comment(text: str) -> str:
+        return f"% {' '.join(text.split())}"
+
+    write_text(stem.with_suffix(".csv"), _csv(table))
+    page = "\n".join([note, "", markdown(table), "", *after])
+    write_text(stem.with_suffix(".md"), page.rstrip() + "\n")
+    latex = "\n".join([comment(note), _latex(table), *map(comment, after)])
+    write_text(stem.with_suffix(".tex"), latex + "\n")
 
 
 def show_tables(folder: Path, tables: Mapping[str, Table], note: str, after: list[str]) -> None:
-    """Print each, and write it under its name."""
+    """Prints each table, and writes it into `folder` under its name."""
     log(f"\n{note}")
     for name, table in tables.items():
         log(f"\n{markdown(table)}")
         if is_main_process():
-            write_table(folder / name, table, note)
+            write_table(folder / name, table, note, after)
     log("\n".join([*after, "", f"Tables: {folder / next(iter(tables))}.md, .csv and .tex"]))

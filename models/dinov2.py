@@ -1,6 +1,7 @@
-"""DINOv2 (Oquab et al., 2024), through timm. It learnt from 142 million images without labels."""
+"""Runs DINOv2 (Oquab et al., 2024), which learnt from 142 million unlabelled images, by timm."""
 
 import hashlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,17 +11,28 @@ from torch import Tensor, nn
 from models.layers import Linear, attention
 
 PATCH = 14
+SIZES_BY_WIDTH = {384: "small", 768: "base", 1024: "large", 1536: "giant"}
 
-Sizes = list[list[int]] | None  # of padded images: each one's own width and height
-Cache = Callable[[str, Callable[[], Tensor]], Tensor]  # by key, and how to compute what it lacks
+Sizes = list[list[int]] | None  # each padded image's width and height before padding
+Cache = Callable[[str, Callable[[], Tensor]], Tensor]  # takes a key, and what computes its tensor
 
 
 def timm_name(backbone: str) -> str:
-    return f"vit_{backbone.removeprefix('dinov2_')}_patch14_dinov2"
+    """Returns timm's name for a backbone such as dinov2_small, or dinov2_small_reg."""
+    size = backbone.split("_")[1]
+    registers = "_reg4" if backbone.endswith("_reg") else ""
+    return f"vit_{size}_patch14{registers}_dinov2"
+
+
+def backbone_name(width: int, has_registers: bool) -> str | None:
+    """Returns our name for the DINOv2 of this width, or None if there is none."""
+    if width not in SIZES_BY_WIDTH:
+        return None
+    return f"dinov2_{SIZES_BY_WIDTH[width]}" + ("_reg" if has_registers else "")
 
 
 class SelfAttention(nn.Module):
-    """timm's layer, with our faster product."""
+    """Runs timm's attention layer through our `attention`, which is faster on a CPU."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
@@ -33,7 +45,7 @@ class SelfAttention(nn.Module):
 
 
 class PatchFeatures(nn.Module):
-    """The patches of the middle layer and of the last, side by side."""
+    """Returns the patch tokens of the middle layer and of the last, concatenated."""
 
     def __init__(self, backbone: str, fine_tune: bool) -> None:
         from timm import create_model  # slow to import
@@ -50,32 +62,38 @@ class PatchFeatures(nn.Module):
             block.attn = SelfAttention(block.attn)
 
     def compute(self, pixels: Tensor) -> Tensor:
+        """Returns the features of (B, 3, H, W) pixels as (B, h, w, 2·width), without the cache."""
         depth = len(self.vit.blocks)
         layers = self.vit.forward_intermediates(
-            pixels, [depth // 2 - 1, depth - 1], True, norm=True, intermediates_only=True
+            pixels,
+            indices=[depth // 2 - 1, depth - 1],
+            return_prefix_tokens=True,
+            norm=True,
+            intermediates_only=True,
         )
         return torch.cat([patches.permute(0, 2, 3, 1) for patches, _ in layers], -1)
 
     def _of_one_image(self, pixels: Tensor) -> Tensor:
         if self.cache is None or pixels.requires_grad:
             return self.compute(pixels[None])[0]
-        state = hashlib.sha256(pixels.permute(1, 2, 0).contiguous().numpy().data)
-        key = f"{state.hexdigest()[:32]}-{pixels.shape[2]}"
+        checksum = hashlib.sha256(pixels.permute(1, 2, 0).contiguous().numpy().data)
+        key = f"{checksum.hexdigest()[:32]}-{pixels.shape[2]}"
         return self.cache(key, lambda: self.compute(pixels[None])[0])
 
     def forward(self, pixels: Tensor, sizes: Sizes) -> Tensor:
-        """(B, 2·width, h, w). With `sizes`, no image attends to its padding."""
+        """Returns (B, 2·width, h, w) features. With `sizes`, no image attends to its padding."""
         if sizes is None and self.cache is None:
             return self.compute(pixels).permute(0, 3, 1, 2)
         height, width = (side // PATCH for side in pixels.shape[2:])
-        kind = pixels.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else pixels.dtype
+        dtype = pixels.dtype
+        if torch.is_autocast_enabled(pixels.device.type):
+            dtype = torch.get_autocast_dtype(pixels.device.type)
         maps = pixels.new_empty(len(pixels), height, width, 2 * self.width, dtype=dtype)
         for index in range(len(pixels)):
-            columns, rows = (
-                (-(-side // PATCH) for side in sizes[index]) if sizes else (width, height)
-            )
-            own = pixels[index, :, : rows * PATCH, : columns * PATCH]
-            maps[index, :rows, :columns] = self._of_one_image(own)
+            columns, rows = width, height
+            if sizes:
+                columns, rows = (math.ceil(side / PATCH) for side in sizes[index])
+            unpadded = pixels[index, :, : rows * PATCH, : columns * PATCH]
+            maps[index, :rows, :columns] = self._of_one_image(unpadded)
             maps[index, rows:] = maps[index, :, columns:] = 0
         return maps.permute(0, 3, 1, 2)
