@@ -9,32 +9,71 @@ examples:
   python main_ood.py --eval --output runs/voc
   torchrun main_ood.py --benchmark scenes-6+4               (SR-VAE in iOD; --method plain is iOD)
   torchrun main_ood.py --benchmark scenes-open-vocabulary   (the same for OCA)
-
-The defaults below are those of --preset paper on VOC.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
-from engine.config.command import OodCommand, run
+from datasets.custom.ood import open_ood_benchmark
+from datasets.staged import StagedBenchmark, host_of
+from engine.config.command import ood_parser, parse_ood
+from engine.config.ood_presets import make_ood_config, ood_flags
 from util.config import Parser
 from util.errors import one_line_errors
+from util.process import log, tune_allocators
 
 
 def get_parser() -> Parser:
-    return OodCommand.parser(__doc__)
-
-
-def job(command: OodCommand, *arguments: Any) -> None:
-    from engine.ood.run_method import run_method
-    from engine.ood.tables import evaluate_runs  # they need torch
-
-    (evaluate_runs if command.eval else run_method)(command, *arguments)
+    return ood_parser(__doc__)
 
 
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    run(OodCommand(), vars(get_parser().parse_args(argv)), job)
+    command, typed, machine = parse_ood(get_parser(), argv)
+    tune_allocators()
+
+    # Only now: torch takes seconds to import, which --help and a mistyped flag should not cost.
+    from engine.checkpoint import load_ood_checkpoint
+    from engine.checks import check_images
+    from engine.ood.evaluate import TestSets, evaluate_run
+    from engine.ood.evaluate_stage import evaluate_stage
+    from engine.ood.stages import train_stages
+    from engine.ood.tables import evaluate_runs, log_ood_metrics, log_stage_metrics
+    from engine.ood.train import train_method
+    from engine.run import Run, locked, log_locations
+    from engine.runtime import Runtime
+    from util.distributed import process_group
+
+    runtime = Runtime(machine)
+    with process_group(runtime.device):
+        if command.eval:
+            evaluate_runs(command, typed, runtime)
+            return
+
+        start = load_ood_checkpoint(Path(command.checkpoint)) if command.checkpoint else None
+        config, flags = make_ood_config(typed, start), ood_flags(typed, start)
+        folder = command.output_folder(flags)
+        log(f"{flags['benchmark']}: {config.model.method}, preset {config.run.preset}, in {folder}")
+        run = Run(config, flags, start, runtime, folder)
+
+        if host_of(config.data.benchmark) == "ood":
+            benchmark = open_ood_benchmark(config.data, command.download)
+            sets = TestSets.read(benchmark)  # whatever is wrong with them shows before any training
+            with locked(folder):
+                checkpoint = train_method(run, benchmark)
+                record, results = evaluate_run(run, checkpoint, sets)
+            log_ood_metrics(record)
+        else:
+            staged, records = StagedBenchmark(config.data, command.download), []
+            check_images(staged.test())
+            with locked(folder):
+                for checkpoint in train_stages(run, staged):
+                    stage = replace(run, folder=checkpoint.path.parent)
+                    record, results = evaluate_stage(stage, checkpoint, staged)
+                    records.append(record)
+            log_stage_metrics(records)
+        log_locations(results)
 
 
 if __name__ == "__main__":

@@ -47,15 +47,31 @@ class BatchSpec(NamedTuple):
     thereby copy, the list of all samples."""
 
     images: Sequence[tuple[Sample, Augmentation]]
-    share: float  # of its step's loss
-    captioned: bool = False
+    loss_weight: float  # its share of the step's loss
+    tagged: bool = False
 
 
-def load_step(orders: Sequence[BatchSpec]) -> list[Batch]:
-    return [
-        collate([for_training(*image) for image in images])._replace(share=share, captioned=kind)
-        for images, share, kind in orders
-    ]
+class TaggedImages(NamedTuple):
+    """A second source of training images, which have tags in place of true boxes."""
+
+    samples: list[Sample]
+    images: ImageConfig
+    batch_size: int
+
+
+def mix_sources(boxed: Sequence[BatchSpec], tagged: Sequence[BatchSpec]) -> list[BatchSpec]:
+    """Returns the batches of a step in which each source takes half of the loss."""
+    both = [*boxed, *(spec._replace(tagged=True) for spec in tagged)]
+    return [spec._replace(loss_weight=spec.loss_weight / 2) for spec in both]
+
+
+def load_step(specs: Sequence[BatchSpec]) -> list[Batch]:
+    """Reads, augments and collates the batches of one step."""
+    batches = []
+    for spec in specs:
+        batch = collate([for_training(*image) for image in spec.images])
+        batches.append(batch._replace(loss_weight=spec.loss_weight, tagged=spec.tagged))
+    return batches
 
 
 def load_for_inference(config: ImageConfig, samples: Sequence[Sample]) -> Batch:
@@ -115,7 +131,7 @@ class GroupedBatchSampler:
         epoch, position = divmod(step, self.per_epoch)
         return self._pool(epoch, position - position % POOL)[position % POOL]
 
-    def orders(self, step: int) -> list[BatchSpec]:
+    def batch_specs(self, step: int) -> list[BatchSpec]:
         """This process's batches."""
         rows = np.array_split(np.arange(self.batch_size), world_size())[get_rank()]
         mine = self.images(step)[rows[0] : rows[-1] + 1]

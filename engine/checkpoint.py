@@ -32,7 +32,7 @@ class Checkpoint(Generic[C]):
     classes: ClassSplit
     task: int
     weights: dict[str, Tensor]
-    moments: OptimizerState = field(default_factory=dict)
+    optimizer_state: OptimizerState = field(default_factory=dict)
     exemplars: list[Sample] | None = None  # None if they were never selected
     provenance: dict[str, Any] = field(default_factory=dict)
 
@@ -49,7 +49,8 @@ class Checkpoint(Generic[C]):
         content |= {"flags": self.flags, "classes": asdict(self.classes), "task": self.task}
         content |= {"model": self.weights, "provenance": self.provenance}
         exemplars = self.exemplars and to_records(self.exemplars)
-        save(self.path, content | {"training": {"moments": self.moments, "exemplars": exemplars}})
+        content["training"] = {"moments": self.optimizer_state, "exemplars": exemplars}
+        save(self.path, content)
 
     @cached_property
     def digest(self) -> str:

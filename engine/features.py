@@ -1,6 +1,7 @@
 """What objects look like to a backbone, for telling which of them belong together."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,8 +9,8 @@ from PIL import Image
 from torch import Tensor
 
 from datasets.benchmark import deterministic_subset
-from datasets.transforms import ImageConfig
 from engine.infer import infer
+from engine.run import Run
 from engine.runtime import Runtime
 from models.backbone import Backbone, Normalize, TinyNet
 from models.novelty import ClassDistance, box_embedding
@@ -52,11 +53,7 @@ MOST_IMAGES = 3000
 
 
 def fit_distance(
-    distance: ClassDistance,
-    backbone: Backbone,
-    samples: list[Sample],
-    images: ImageConfig,
-    runtime: Runtime,
+    run: Run[Any], distance: ClassDistance, backbone: Backbone, samples: list[Sample]
 ) -> None:
     def describe(batch: Batch, group: Sequence[Sample]) -> list[Tensor]:
         boxes = batch.targets.boxes / backbone.pretrained_shape[1]
@@ -66,5 +63,5 @@ def fit_distance(
     samples = [
         s.only(range(len(distance.means))) for s in deterministic_subset(samples, MOST_IMAGES)
     ]
-    features = torch.cat(infer(describe, samples, images, runtime, "distances"))
+    features = torch.cat(infer(describe, samples, run, "distances"))
     distance.fit(features, torch.from_numpy(np.concatenate([s.labels for s in samples])))

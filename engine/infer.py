@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from datasets.loader import load_for_inference
 from datasets.transforms import ImageConfig
-from engine.runtime import Runtime
+from engine.run import Run
 from evaluation.display import filter_detections
 from evaluation.ood import Detected
 from models.ood_config import OodScore
@@ -45,12 +45,14 @@ def _groups(samples: Sequence[Sample], batching: Batching, at_once: int) -> list
 def infer(
     function: Callable[[Batch, Sequence[Sample]], Sequence[T]],
     samples: Sequence[Sample],
-    images: ImageConfig,
-    runtime: Runtime,
+    run: Run[Any],
     title: str,
+    *,
+    images: ImageConfig | None = None,
     batching: Batching = "same_size",
 ) -> list[T]:
     """Every process gets each sample's result. `function` gives one for each image of a batch."""
+    runtime, images = run.runtime, images or run.config.images
     groups = _groups(samples, batching, runtime.images_at_once(images.short_side))
     mine = [[samples[index] for index in group] for group in get_shard(groups)]
     loader = runtime.load(partial(load_for_inference, images), mine)
@@ -107,8 +109,7 @@ def detect_all(
     model: TwoStage,
     samples: list[Sample],
     classes: ClassSplit,
-    images: ImageConfig,
-    runtime: Runtime,
+    run: Run[Any],
     title: str,
 ) -> Detected:
     """An image at a time, without padding, with every usable score."""
@@ -117,7 +118,7 @@ def detect_all(
     def detect(batch: Batch, group: Sequence[Sample]) -> list[OodDetections]:
         return ood_detections(model, batch, group, classes, names)
 
-    return Detected(samples, infer(detect, samples, images, runtime, title, "alone"))
+    return Detected(samples, infer(detect, samples, run, title, batching="alone"))
 
 
 def postprocess_ood(

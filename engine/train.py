@@ -7,16 +7,16 @@ resumes needs no saved random state, and repeats the unbroken one.
 import math
 import time
 import zlib
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from datasets.loader import BatchSpec, GroupedBatchSampler, load_step
+from datasets.loader import BatchSpec, GroupedBatchSampler, TaggedImages, load_step, mix_sources
 from datasets.transforms import ImageConfig
 from engine.checkpoint import OptimizerState
-from engine.config.common import RunConfig, Schedule
+from engine.config.common import Schedule
+from engine.run import Run
 from engine.runtime import Runtime
 from engine.storage import load, save
 from engine.trainer import WATCHED, BeforeStep, Trainer
@@ -26,12 +26,6 @@ from util.errors import UserError
 from util.process import is_main_process, progress
 from util.structures import Sample
 from util.tensorboard import TensorBoardLogger
-
-
-class Source(NamedTuple):
-    samples: list[Sample]
-    images: ImageConfig
-    batch_size: int
 
 
 def derived_seed(*parts: object) -> int:
@@ -46,14 +40,22 @@ def lr_factor(schedule: Schedule, step: int, per_epoch: int, steps: int) -> floa
     return factor * ((1 + math.cos(math.pi * step / steps)) / 2 if schedule.cosine else 1)
 
 
-def _steps(source: Source, seed: int, runtime: Runtime, stage: str) -> GroupedBatchSampler:
-    steps = GroupedBatchSampler(*source, runtime.images_at_once(source.images.short_side), seed)
-    if steps.batch_size < world_size():
+def _sampler(
+    samples: list[Sample],
+    images: ImageConfig,
+    batch_size: int,
+    seed: int,
+    runtime: Runtime,
+    stage: str,
+) -> GroupedBatchSampler:
+    device_batch = runtime.images_at_once(images.short_side)
+    sampler = GroupedBatchSampler(samples, images, batch_size, device_batch, seed)
+    if sampler.batch_size < world_size():
         raise UserError(
-            f"stage {stage} has {steps.batch_size} images in a step, for {world_size()} processes; "
-            "start fewer processes"
+            f"stage {stage} has {sampler.batch_size} images in a step, for {world_size()} "
+            "processes; start fewer processes"
         )
-    return steps
+    return sampler
 
 
 def _advice(stage: str) -> str:
@@ -84,49 +86,47 @@ def _mean_losses(
 def fit(
     model: nn.Module,
     samples: list[Sample],
-    images: ImageConfig,
     schedule: Schedule,
-    run: RunConfig,
-    runtime: Runtime,
-    folder: Path,
+    run: Run[Any],
     stage: str,
-    moments: OptimizerState | None = None,
+    *,
+    images: ImageConfig | None = None,
+    optimizer_state: OptimizerState | None = None,
     before_step: BeforeStep | None = None,
-    captioned: Source | None = None,
+    tagged: TaggedImages | None = None,
 ) -> OptimizerState:
-    """Train one stage, or what is left of it. `folder` gets `stages/` and `tensorboard/`.
-    `captioned` images take half of each step's loss."""
-    seed, path = derived_seed(run.seed, stage), folder / "stages" / f"{stage}.pt"
-    steps = _steps(Source(samples, images, schedule.batch_size), seed, runtime, stage)
-    others = captioned and _steps(captioned, seed + 1, runtime, stage)
+    """Trains one stage, or what is left of it, and returns the optimiser's state.
 
-    def orders(step: int) -> list[BatchSpec]:
-        if not others:
-            return steps.orders(step)
-        both = steps.orders(step) + [
-            order._replace(captioned=True) for order in others.orders(step)
-        ]
-        return [order._replace(share=order.share / 2) for order in both]
+    `images` replaces the run's sizes and augmentation. `tagged` takes half of each step's loss.
+    """
+    runtime, folder, path = run.runtime, run.folder, run.folder / "stages" / f"{stage}.pt"
+    seed, images = derived_seed(run.config.run.seed, stage), images or run.config.images
+    steps = _sampler(samples, images, schedule.batch_size, seed, runtime, stage)
+    tagged_steps = tagged and _sampler(*tagged, seed + 1, runtime, stage)
+
+    def batch_specs(step: int) -> list[BatchSpec]:
+        specs = steps.batch_specs(step)
+        return mix_sources(specs, tagged_steps.batch_specs(step)) if tagged_steps else specs
 
     last = schedule.steps or max(math.ceil(schedule.epochs * steps.per_epoch), schedule.least_steps)
-    last = min(last, run.max_steps or last)
+    last = min(last, run.config.run.max_steps or last)
     first, scaler_state = 0, None
     if broadcast(path.exists()):
         saved = load(path)
         model.load_state_dict(saved["model"])
-        first, moments, scaler_state = saved["step"], saved["moments"], saved["scaler"]
+        first, optimizer_state, scaler_state = saved["step"], saved["moments"], saved["scaler"]
         if before_step:
             before_step.load_state_dict(saved["before_step"])
     if first == last:
-        return moments or {}
+        return optimizer_state or {}
     trainer = Trainer(model.train(), schedule, runtime, before_step)
-    trainer.restore(moments or {})
+    trainer.restore(optimizer_state or {})
     if scaler_state:
         trainer.scaler.load_state_dict(scaler_state)
 
     recent: list[dict[str, Tensor]] = []
     logged_at = saved_at = time.monotonic()
-    loader = runtime.load(load_step, map(orders, range(first, last)))
+    loader = runtime.load(load_step, map(batch_specs, range(first, last)))
     with (
         TensorBoardLogger(folder, stage, first) as curves,
         progress(loader, stage, initial=first, total=last, unit="step") as bar,
@@ -159,14 +159,14 @@ def fit(
                 if is_main_process():
                     curves.flush()
                     state = {"step": done, "model": model.state_dict()}
-                    state |= {"moments": trainer.moments()}
+                    state |= {"moments": trainer.optimizer_state()}
                     state |= {"before_step": before_step and before_step.state_dict()}
                     save(path, state | {"scaler": trainer.scaler.state_dict()})
                 saved_at = time.monotonic()
     barrier()
     if world_size() > 1:  # statistics that each process gathered alone now agree
         model.load_state_dict(load(path)["model"])
-    return trainer.moments()
+    return trainer.optimizer_state()
 
 
 def _require_finite(model: nn.Module, step: int, stage: str) -> None:

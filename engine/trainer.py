@@ -63,7 +63,7 @@ class Trainer:
                 model, gradient_as_bucket_view=True, find_unused_parameters=late
             )
 
-    def moments(self) -> OptimizerState:
+    def optimizer_state(self) -> OptimizerState:
         return {self.names[i]: state for i, state in self.optimizer.state_dict()["state"].items()}
 
     def restore(self, moments: OptimizerState) -> None:
@@ -82,10 +82,10 @@ class Trainer:
             waits = self.parallel is not None and batch is not batches[-1]
             with self.parallel.no_sync() if self.parallel and waits else nullcontext():
                 with self.runtime.autocast():
-                    inputs = batch._replace(num_boxes=targets * batch.share)
+                    inputs = batch._replace(num_boxes=targets * batch.loss_weight)
                     losses = (self.parallel or self.model)(inputs)
                 values = [v.detach() if k.startswith(WATCHED) else v for k, v in losses.items()]
-                terms = batch.share * torch.stack(values)
+                terms = batch.loss_weight * torch.stack(values)
                 self.scaler.scale(terms.sum() * world_size()).backward()  # DDP takes the mean
             for name, term in zip(losses, terms.detach(), strict=True):
                 sums[name] = sums[name] + term if name in sums else term

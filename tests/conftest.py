@@ -16,6 +16,10 @@ from PIL import Image
 import main_ood
 import main_open_world
 from datasets.coco_classes import coco_classes
+from engine.config.common import Machine
+from engine.config.open_world_presets import make_config
+from engine.run import Run
+from engine.runtime import Runtime
 from util.files import cache_folder
 
 ROOT = Path(__file__).parents[1]
@@ -76,6 +80,12 @@ def open_world(*flags):
 
 def ood(*flags):
     main_ood.main([str(flag) for flag in flags])
+
+
+def bare_run(folder, config=None, start=None, **machine):
+    """A run on the CPU, for calling a stage directly."""
+    config = config or make_config({"benchmark": "scenes"}, 1)
+    return Run(config, {}, start, Runtime(Machine(device="cpu", **machine)), folder)
 
 
 def command(*words, **options):

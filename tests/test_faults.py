@@ -17,12 +17,9 @@ from datasets.custom.dataset import CustomDataset
 from datasets.formats import coco
 from datasets.formats.voc import read_voc
 from datasets.scenes.cache import CLASSES, read_scenes
-from datasets.transforms import ImageConfig
 from engine.checks import check_images
-from engine.config.common import Machine
 from engine.infer import infer
 from engine.run import locked
-from engine.runtime import Runtime
 from evaluation.open_world import evaluate
 from evaluation.results import read_detections, write_detections
 from evaluation.staged import incremental_metrics
@@ -30,6 +27,7 @@ from tests.conftest import (
     QUICK,
     ROOT,
     TWO_PROCESSES,
+    bare_run,
     error_of,
     open_world,
     same_weights,
@@ -106,7 +104,7 @@ def test_damage_inside_a_jpeg_is_named_by_the_check_and_by_a_worker(tmp_path):
     with pytest.raises(UserError, match="a.jpg is not a readable image"):
         check_images(samples)
     with pytest.raises(UserError, match="^[^\n]*a.jpg is not a readable image[^\n]*$"):
-        infer(None, samples, ImageConfig(), Runtime(Machine("cpu", workers=1)), "")
+        infer(None, samples, bare_run(tmp_path, workers=1), "")
 
 
 def test_a_run_is_not_reused_for_other_pseudo_labels(tmp_path, capsys):

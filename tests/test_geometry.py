@@ -31,7 +31,7 @@ def pictures(tmp_path, **flags):
         write_noise(tmp_path / "a.jpg", np.random.default_rng(0))
     config = make_config({"benchmark": "mowod"} | flags, 1)
     samples = [Sample("a", tmp_path / "a.jpg", (64, 48))]
-    (picture,) = maps.cue_pictures(samples, config, Runtime(Machine("cpu")))
+    (picture,) = maps.cue_images(samples, config, Runtime(Machine("cpu")))
     return np.asarray(read_image(picture.path))
 
 

@@ -238,7 +238,7 @@ def test_regions_and_tags_are_no_boxes_and_captions_train_no_rpn():
     model.region_embeddings = torch.randn(1, 8)
     model.set_stage(3)
     batch.targets.labels[0, 1:] = torch.tensor([FIRST_TAG + 9, FIRST_REGION])
-    assert set(model(batch._replace(captioned=True))) == {"pis", "rkd_l1", "rkd_irm"}
+    assert set(model(batch._replace(tagged=True))) == {"pis", "rkd_l1", "rkd_irm"}
     losses = []
     for shift in (0, 9):
         batch.targets.boxes[0, 1:] += shift

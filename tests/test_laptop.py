@@ -74,7 +74,8 @@ def test_views_repeat_across_seeds_and_the_first_is_the_test_image():
     (sample,) = read_scenes("train", 1)
     steps = [GroupedBatchSampler([sample], LAPTOP_IMAGES, 1, 1, seed) for seed in (1, 2)]
     first, second = (
-        {load_step(own.orders(n))[0].images.numpy().tobytes() for n in range(40)} for own in steps
+        {load_step(own.batch_specs(n))[0].images.numpy().tobytes() for n in range(40)}
+        for own in steps
     )
     assert first == second and len(first) == LAPTOP_IMAGES.views
     assert for_inference(read_image(sample.path), sample, LAPTOP_IMAGES).pixels.tobytes() in first

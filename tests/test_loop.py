@@ -48,11 +48,11 @@ def test_known_objects_are_labelled_in_the_lesson_and_an_interruption_changes_no
     def confident(found, model, scoring):
         return Detections(np.array([[44.0, 2, 62, 30]]), np.ones(1), np.array([4]), found.classes)
 
-    def spy(model, samples, *rest):
-        seen.setdefault(rest[5], samples)
-        if rest[5] == "replay" and stops and stops.pop():
+    def spy(model, samples, schedule, run, stage, **options):
+        seen.setdefault(stage, samples)
+        if stage == "replay" and stops and stops.pop():
             raise KeyboardInterrupt
-        return fit(model, samples, *rest)
+        return fit(model, samples, schedule, run, stage, **options)
 
     seen, fit, stops = {}, teach.fit, [True, False]
     monkeypatch.setattr(teach, "postprocess", confident)
@@ -84,7 +84,7 @@ def test_true_boxes_beat_detections_which_beat_pseudo_labels():
     boxes = np.array([[0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 50, 10.0], [60, 0, 70, 10]])
     sample = Sample("", ROOT, (99, 99)).with_objects(boxes[:3], np.array([1, 2, 2]))
     found = Detections(boxes[[0, 1, 3]], np.ones(3), np.array([0, 0, 1]), old)
-    result = teach.completed(sample, found, new)
+    result = teach.merge_pseudo_labels(sample, found, new)
     assert dict(zip(result.boxes[:, 0], result.labels, strict=True)) == {0: 1, 20: 0, 40: 2, 60: 2}
 
 
@@ -116,7 +116,7 @@ def test_the_tutorials_commands(tmp_path, monkeypatch):
     commands = [shlex.split(line) for line in re.findall(r"^(?:python|torchrun) (.*)", text, re.M)]
     for script, *flags in commands:
         if "--teach" in flags:
-            shutil.copy("found/discovered.json", flags[flags.index("--teach") + 1])
+            flags[flags.index("--teach") + 1] = "found/discovered.json"
         __import__(script.removesuffix(".py")).main([*flags, *small.get(script, [])])
     assert len(commands) >= 4 and (tmp_path / "cells.onnx").exists()
     shutil.copy("BCCD/JPEGImages/a.JPG", "smear.jpg")

@@ -94,12 +94,12 @@ def test_a_run_leaves_its_results(trained, capsys):
 def test_each_stage_sees_only_its_labels(run_copy, monkeypatch):
     seen, fit = {}, stages.fit
 
-    def spy(model, samples, *rest):
-        seen[rest[5]] = (
+    def spy(model, samples, schedule, run, stage, **options):
+        seen[stage] = (
             {int(label) for sample in samples for label in sample.labels},
             {s.id for s in samples},
         )
-        return fit(model, samples, *rest)
+        return fit(model, samples, schedule, run, stage, **options)
 
     monkeypatch.setattr(stages, "fit", spy)
     open_world("--task", 3, "--output", run_copy)  # the other flags come from task 2

@@ -26,10 +26,14 @@ class Batch(NamedTuple):
     # This batch's share of the targets of the whole step, over all processes and accumulated
     # batches. Dividing losses by it makes the update independent of how a step is split.
     num_boxes: Tensor | None = None
-    share: float = 1.0  # of the step's loss
-    captioned: bool = False  # its images have tags in place of true boxes
+    loss_weight: float = 1.0  # its share of the step's loss
+    tagged: bool = False  # its images have tags in place of true boxes
     progress: float = 0.0  # the share of the stage's steps that are done
     fakes: Tensor | None = None  # generated images, in GAN synthesis
+
+    @property
+    def captioned(self) -> bool:
+        return self.tagged
 
     @property
     def padded(self) -> bool:

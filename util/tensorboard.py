@@ -30,12 +30,7 @@ class TensorBoardLogger:
         for name, value in values.items() if self.writer else ():
             self.writer.add_scalar(name, value, step)
 
-    def metrics(self, values: Mapping[str, Any], step: int) -> None:
-        """Those that are single numbers."""
-        numbers = {f"metrics/{k}": v for k, v in values.items() if isinstance(v, int | float)}
-        self.scalars(numbers, step)
-
-    def picture(self, name: str, image: Image.Image, step: int) -> None:
+    def image(self, name: str, image: Image.Image, step: int) -> None:
         if self.writer:
             self.writer.add_image(name, np.array(image.convert("RGB")), step, dataformats="HWC")
 

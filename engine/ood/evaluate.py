@@ -14,21 +14,17 @@ from engine.build import restore_ood_model
 from engine.checkpoint import Checkpoint
 from engine.checks import check_images
 from engine.config.ood import OodConfig
-from engine.evaluations import Record, evaluated, images_key
 from engine.infer import detect_all, postprocess_ood
-from engine.runtime import Runtime
-from evaluation.figures import draw_images, plot_losses
+from engine.run import Record, Run, images_key, write_outputs
+from evaluation.figures import draw_images
 from evaluation.ood import ConfidentDetections, Detected, evaluate_ood
 from evaluation.ood_figures import draw_panels, plot_histograms, plot_rocs
-from evaluation.results import write_detections
 from evaluation.roc import METRICS, RocMetrics
 from models.sr_vae import SRVAE
 from models.two_stage import TwoStage
 from util.arrays import spaced
 from util.files import write_json
-from util.process import is_main_process
 from util.structures import ClassSplit, Sample
-from util.tensorboard import TensorBoardLogger, read_losses
 
 DRAWN_IMAGES = 4
 
@@ -91,8 +87,6 @@ def _draw(
     if isinstance(model, SRVAE):
         drawn = [test.samples[row] for row in spaced(len(test.samples), DRAWN_IMAGES)]
         _draw_panels(figures / "panels.png", model, drawn, config)
-    if losses := read_losses(folder):
-        plot_losses(figures / "losses.png", losses)
     if metrics["theta"] is None or not metrics["images_without_detection"]:
         return sheets
     inside, outside = (
@@ -113,19 +107,17 @@ def _draw(
     return sheets
 
 
-def _measure(
-    checkpoint: Checkpoint[OodConfig],
-    config: OodConfig,
-    sets: TestSets,
-    runtime: Runtime,
-    folder: Path,
-) -> Record:
-    model = restore_ood_model(checkpoint, runtime.device)
-    runtime.place(model)
+def _detect(
+    checkpoint: Checkpoint[OodConfig], sets: TestSets, run: Run[OodConfig]
+) -> tuple[TwoStage, Detected]:
+    model = restore_ood_model(checkpoint, run.runtime.device)
+    run.runtime.place(model)
     distinct = list({s.path: s for own in sets.all() for s in own.samples}.values())
-    seen = detect_all(model, distinct, checkpoint.classes, config.images, runtime, "evaluating")
-    if not is_main_process():
-        return {}
+    return model, detect_all(model, distinct, checkpoint.classes, run, "evaluating")
+
+
+def _measure(sets: TestSets, run: Run[OodConfig], result: tuple[TwoStage, Detected]) -> Record:
+    (model, seen), config = result, run.config
     by_path = {sample.path: found for sample, found in zip(*seen, strict=True)}
 
     def detected(images: ImageSet) -> Detected:
@@ -137,20 +129,21 @@ def _measure(
     stored = {str(n): cuts[n] if cuts[n] > -torch.inf else None for n in model.usable_scores}
     metrics = evaluate_ood(test, ood, mixed, stored)
 
-    for name, own in {"": test, **{f"-{name}": own for name, own in ood.items()}}.items():
-        images = ((s.id, s.path.name, found) for s, found in zip(*own, strict=True))
-        write_detections(folder / f"detections{name}.json", images)
     drawn = {"id-test": test} | ood | ({"mixed": mixed} if mixed else {})
-    with TensorBoardLogger(folder, "evaluation") as curves:
-        for name, page in _draw(folder, model, drawn, metrics, config).items():
-            curves.picture(f"detections/{name}", page, 1)
-        numbers = {"metrics/map": metrics["map"]} | {
-            f"{metric}/{score}/{name}": own[metric]
-            for score, by_set in metrics["ood"].items()
-            for name, own in by_set.items()
-            for metric in METRICS
-        }
-        curves.scalars({k: v for k, v in numbers.items() if v is not None}, 1)
+    grids = _draw(run.folder, model, drawn, metrics, config)
+    scalars = {"metrics/map": metrics["map"]} | {
+        f"{metric}/{score}/{name}": own[metric]
+        for score, by_set in metrics["ood"].items()
+        for name, own in by_set.items()
+        for metric in METRICS
+    }
+    write_outputs(
+        run.folder,
+        detections={"detections.json": test} | {f"detections-{n}.json": ood[n] for n in ood},
+        images={f"detections/{name}": grid for name, grid in grids.items()},
+        scalars=scalars,
+        step=1,
+    )
 
     record: Record = {"benchmark": benchmark_name(config.data.benchmark), "subset": sets.is_partial}
     record |= _described(sets.test) | metrics
@@ -164,12 +157,9 @@ def _measure(
 
 
 def evaluate_run(
-    checkpoint: Checkpoint[OodConfig],
-    config: OodConfig,
-    sets: TestSets,
-    runtime: Runtime,
-    folder: Path,
+    run: Run[OodConfig], checkpoint: Checkpoint[OodConfig], sets: TestSets
 ) -> tuple[Record, Path]:
-    measure = partial(_measure, checkpoint, config, sets)
+    """Returns the run's metrics, and the folder that holds them with its figures."""
     inputs = [images_key(own.samples) for own in sets.all()], list(sets.ood)
-    return evaluated(measure, inputs, checkpoint, config.images, runtime, folder)
+    detect, measure = partial(_detect, checkpoint, sets), partial(_measure, sets)
+    return run.evaluate_once(checkpoint, inputs, detect, measure)

@@ -19,27 +19,33 @@ from datasets.vocabulary import (
 from engine.config.ood import OodConfig
 from engine.infer import infer
 from engine.ood.encoders import Encoder, open_encoder
-from engine.runtime import Runtime
+from engine.run import Run, once
 from engine.storage import load, save
 from models.oca import FIRST_REGION, FIRST_TAG, OCA
 from util.arrays import unit
 from util.batch import Batch
-from util.distributed import barrier, broadcast, get_shard, join_shards
+from util.distributed import broadcast, get_shard, join_shards
 from util.errors import UserError
 from util.files import digest
-from util.process import is_main_process, progress
+from util.process import progress
 from util.structures import CLIP, Array, Sample
 
 REGIONS, CANDIDATES = 5, 32  # of the best proposals: to distil, and to choose pseudo-boxes from
 CAPTIONS = "coco/annotations/captions_train2017.json"
 
 
+def _save_regions(path: Path, made: list[RegionTargets]) -> None:
+    parts = (torch.from_numpy(np.concatenate(part)) for part in zip(*made, strict=True))
+    counts = [(len(targets.regions), len(targets.tags)) for targets in made]
+    save(path, dict(zip(RegionTargets._fields, parts, strict=True)) | {"counts": counts})
+
+
 class OcaInputs:
     """Made before any training, so that what is wrong with its inputs shows at once."""
 
-    def __init__(self, config: OodConfig, benchmark: StagedBenchmark, runtime: Runtime) -> None:
-        self.config, self.own = config, config.vocabulary
-        self.benchmark, self.runtime = benchmark, runtime
+    def __init__(self, run: Run[OodConfig], benchmark: StagedBenchmark) -> None:
+        self.run, self.own = run, run.config.vocabulary
+        self.benchmark, self.runtime = benchmark, run.runtime
         # From here on, no novel box exists.
         self.images = [sample.only(benchmark.classes.introduced(1)) for sample in benchmark.pool]
         self.tags = self._tags() if self.own.pis and not self.own.regions else {}
@@ -115,21 +121,12 @@ class OcaInputs:
             return [self._from_proposals(s, boxes.cpu().numpy() * scale) for s, boxes in found]
 
         model.eval()
-        return infer(propose, self.images, self.config.images, self.runtime, "regions")
+        return infer(propose, self.images, self.run, "regions")
 
     def prepare(self, model: OCA, path: Path) -> tuple[list[Sample], list[Sample]]:
         """The box images and the tagged ones, each with its regions. The first call's are kept in
         `path`, and the model gets their embeddings."""
-        if not broadcast(path.exists()):
-            made = self._make(model)
-            if is_main_process():
-                parts = (torch.from_numpy(np.concatenate(part)) for part in zip(*made, strict=True))
-                counts = [(len(own.regions), len(own.tags)) for own in made]
-                save(
-                    path, dict(zip(RegionTargets._fields, parts, strict=True)) | {"counts": counts}
-                )
-            barrier()
-        stored = load(path)
+        stored = load(once(path, lambda: self._make(model), _save_regions))
         model.region_embeddings = stored["embeddings"].to(self.runtime.device, torch.float16)
         regions, pseudo_boxes, tags = (
             stored[n].numpy() for n in ("regions", "pseudo_boxes", "tags")

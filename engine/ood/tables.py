@@ -14,16 +14,29 @@ from engine.config.command import OodCommand, finished_ood_runs
 from engine.config.ood import EVALUATION_FLAGS
 from engine.ood.evaluate import TestSets, evaluate_run
 from engine.ood.evaluate_stage import evaluate_stage
-from engine.run import locked
+from engine.run import Record, Run, locked
 from engine.runtime import Runtime
 from evaluation.ood_figures import plot_rocs, stack_pictures
 from evaluation.ood_tables import additions_table, ood_caption, ood_notes, protocol_table
 from evaluation.staged import Rows, published_table, stage_caption, stage_table
-from evaluation.tables import show_tables
+from evaluation.tables import markdown, show_tables
 from util.config import override_sections
 from util.errors import UserError
 from util.files import read_json
 from util.process import is_main_process, log
+
+
+def log_ood_metrics(record: Record) -> None:
+    """Prints one OOD run's tables."""
+    rows = {record["method"]: [record]}
+    log(f"\n{ood_caption(record)}\n\n{markdown(protocol_table(rows))}")
+    log("\n".join(["", markdown(additions_table(rows)), *ood_notes(rows)]))
+
+
+def log_stage_metrics(records: list[Record]) -> None:
+    """Prints the table of one iOD or OCA run, with a row for each stage."""
+    rows = {f"stage {record['stage']}": [record] for record in records}
+    log(f"\n{stage_caption(records[-1])}\n\n{markdown(stage_table(rows))}")
 
 
 def evaluate_runs(command: OodCommand, flags: dict[str, Any], runtime: Runtime) -> None:
@@ -55,7 +68,8 @@ def evaluate_runs(command: OodCommand, flags: dict[str, Any], runtime: Runtime) 
             folder = command.output_folder(checkpoint.flags) / run.relative_to(root)
         with locked(folder):
             evaluate = evaluate_run if host == "ood" else evaluate_stage
-            record, folder = evaluate(checkpoint, config, data, runtime, folder)
+            evaluation = Run(config, checkpoint.flags, None, runtime, folder)
+            record, folder = evaluate(evaluation, checkpoint, data)
         parts = [part for part in run.relative_to(root).parts if not re.fullmatch(r"seed\d+", part)]
         title = "/".join(parts) or config.model.method
         by_host.setdefault(host, {}).setdefault(title, []).append(record)

@@ -10,7 +10,7 @@ from datasets.benchmark import deterministic_subset
 from engine.config.ood import OodConfig
 from engine.features import fit_distance
 from engine.infer import detect_all, infer
-from engine.runtime import Runtime
+from engine.run import Run
 from engine.train import derived_seed
 from evaluation.ood import ConfidentDetections, Detected
 from evaluation.roc import threshold_at_95_tpr
@@ -22,14 +22,13 @@ from util.structures import ClassSplit, Sample
 
 
 def fit_confidence(
+    run: Run[OodConfig],
     model: TwoStage,
     samples: list[Sample],
     classes: ClassSplit,
-    config: OodConfig,
-    runtime: Runtime,
 ) -> Detected:
     """θ. Returns the detections that it was fitted on."""
-    detected = detect_all(model.eval(), samples, classes, config.images, runtime, "thresholds")
+    detected = detect_all(model.eval(), samples, classes, run, "thresholds")
     theta = detected.curves().confidence_threshold(len(samples))
     if theta is None:
         log(f"no object is found to fit θ on, so it stays at {float(model.confidence_cut)}")
@@ -39,18 +38,17 @@ def fit_confidence(
 
 
 def fit_thresholds(
+    run: Run[OodConfig],
     model: TwoStage,
     trained: list[Sample],
     held_out: list[Sample],
     classes: ClassSplit,
-    config: OodConfig,
-    runtime: Runtime,
 ) -> None:
     """The protocol's rules for θ and γ, on held-out training images in place of the test set."""
-    detected = fit_confidence(model, held_out, classes, config, runtime)
+    detected = fit_confidence(run, model, held_out, classes)
     if isinstance(model, PlainDetector):
-        fit_scores(model, trained, config, runtime)
-        detected = detect_all(model, held_out, classes, config.images, runtime, "thresholds")
+        fit_scores(run, model, trained)
+        detected = detect_all(model, held_out, classes, run, "thresholds")
     kept = ConfidentDetections(detected, float(model.confidence_cut))
     for name in model.usable_scores:
         if (gamma := threshold_at_95_tpr(kept.scores(name).values)) is not None:
@@ -61,10 +59,9 @@ def fit_thresholds(
             )
 
 
-def fit_scores(
-    model: PlainDetector, samples: list[Sample], config: OodConfig, runtime: Runtime
-) -> None:
+def fit_scores(run: Run[OodConfig], model: PlainDetector, samples: list[Sample]) -> None:
     """On the training images' detections that reach θ, by the class that they predict."""
+    config = run.config
 
     def over(
         images: list[Sample], title: str, work: Callable[[Batch, RoIDetections], Tensor]
@@ -75,7 +72,7 @@ def fit_scores(
             result = work(batch, found.select(found.confidence >= model.confidence_cut)).cpu()
             return [result, *[result[:0]] * (len(group) - 1)]
 
-        return infer(visit, images, config.images, runtime, title)
+        return infer(visit, images, run, title)
 
     def add(batch: Batch, found: RoIDetections) -> Tensor:
         model.mahalanobis.add(found.layers[-1], found.logits.argmax(1))
@@ -105,7 +102,7 @@ def fit_scores(
     if deviations and model.gram.fitted:
         model.gram.weigh(torch.cat(deviations))
     model.mahalanobis.fit()
-    fit_distance(model.distance, model.backbone, chosen, config.images, runtime)
+    fit_distance(run, model.distance, model.backbone, chosen)
     if pairs := over(
         deterministic_subset(samples, config.baselines.safe_images, "fit"), "SAFE", attack
     ):

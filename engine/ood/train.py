@@ -1,19 +1,15 @@
 """The stages of one OOD method. Each is skipped if its result is already in the folder."""
 
-from pathlib import Path
-from typing import Any
-
 import torch
 
 from datasets.custom.ood import CustomOodBenchmark
 from datasets.ood import OodBenchmark
 from engine.build import build_ood_model, take_weights
-from engine.checkpoint import FILE_NAME, Checkpoint, load_ood_checkpoint
+from engine.checkpoint import Checkpoint
 from engine.checks import check_images
 from engine.config.ood import OodConfig, training_settings
 from engine.ood.thresholds import fit_thresholds
-from engine.run import claim, finished, remove_resume_files, training_record
-from engine.runtime import Runtime
+from engine.run import Run
 from engine.train import fit
 from models.gan import Adversary, GanDetector
 from util.errors import UserError
@@ -21,22 +17,17 @@ from util.process import log
 from util.structures import annotation_digest
 
 
-def train_method(
-    config: OodConfig,
-    flags: dict[str, Any],
-    benchmark: OodBenchmark,
-    start: Checkpoint[OodConfig] | None,
-    runtime: Runtime,
-    folder: Path,
-) -> Checkpoint[OodConfig]:
+def train_method(run: Run[OodConfig], benchmark: OodBenchmark) -> Checkpoint[OodConfig]:
+    """Trains the method, fits its thresholds, and returns its checkpoint."""
+    config, start = run.config, run.start
     classes, (trained, held_out) = benchmark.classes, benchmark.training()
     settings = training_settings(config)
     if isinstance(benchmark, CustomOodBenchmark):
         log(benchmark.dataset.summary())
         settings |= {"benchmark": "your own", "classes": list(classes.names)}  # it may move
     settings["training_annotations"] = annotation_digest(trained + held_out)
-    if claim(folder, settings | {"starting_weights": start and start.digest}):
-        return load_ood_checkpoint(remove_resume_files(folder))
+    if done := run.claim(settings):
+        return done
 
     check_images(trained + held_out)
     log(f"{len(trained):,} training images, {len(classes.names)} classes")
@@ -45,19 +36,13 @@ def train_method(
     if start and start.classes.names != classes.names:
         raise UserError(f"{start.path} has other classes; pass a checkpoint of this benchmark")
     take_weights(model, start, config)
-    runtime.place(model)
+    run.runtime.place(model)
 
     # 1. Training
     adversary = Adversary(model) if isinstance(model, GanDetector) else None
-    stage = config.train, config.run, runtime, folder, "train"
-    fit(model, trained, config.images, *stage, before_step=adversary)
+    fit(model, trained, config.train, run, "train", before_step=adversary)
 
     # 2. Thresholds, and the post-hoc scores
-    fit_thresholds(model, trained, held_out, classes, config, runtime)
+    fit_thresholds(run, model, trained, held_out, classes)
 
-    provenance = training_record(config, config.train.batch_size, trained, runtime)
-    return finished(
-        Checkpoint(
-            folder / FILE_NAME, config, flags, classes, 1, model.state_dict(), provenance=provenance
-        )
-    )
+    return run.finish(model, classes, 1, samples=trained, batch_size=config.train.batch_size)

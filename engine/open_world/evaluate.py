@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,21 +14,18 @@ from engine.build import restore_model
 from engine.checkpoint import Checkpoint
 from engine.checks import check_images
 from engine.config.open_world import Config
-from engine.evaluations import Record, evaluated, images_key
 from engine.infer import infer, to_detections
 from engine.open_world.thresholds import postprocess
-from engine.runtime import Runtime
-from evaluation.figures import draw_across_tasks, draw_images, plot_embeddings, plot_losses
+from engine.run import Record, Run, images_key, write_outputs
+from evaluation.figures import draw_across_tasks, draw_images, plot_embeddings
 from evaluation.open_world import evaluate
-from evaluation.results import as_written, read_detections, write_detections
+from evaluation.results import as_written, read_detections
 from models.deformable_detr import DeformableDETR
 from models.o1o import O1O
 from util.arrays import spaced
 from util.batch import Batch
 from util.errors import UserError
-from util.process import is_main_process
 from util.structures import UNKNOWN, Array, Detections, Sample, relabelled
-from util.tensorboard import TensorBoardLogger, read_losses
 
 DRAWN_IMAGES = 8
 EMBEDDED_IMAGES = 1000
@@ -49,9 +45,7 @@ def evaluation_samples(benchmark: Benchmark, config: Config, task: int) -> list[
     return benchmark.test(config.evaluation.eval_on, config.evaluation.test_list == "repeats")
 
 
-def _look(
-    model: DeformableDETR, samples: list[Sample], config: Config, runtime: Runtime
-) -> list[Seen]:
+def _look(run: Run[Config], model: DeformableDETR, samples: list[Sample]) -> list[Seen]:
     embedded = {sample.id for sample in samples[:: 1 + len(samples) // EMBEDDED_IMAGES]}
 
     def see(batch: Batch, group: Sequence[Sample]) -> list[Seen]:
@@ -73,10 +67,10 @@ def _look(
             seen.append(Seen(own, queries, labels[index, assigned[index, matched]].cpu().numpy()))
         return seen
 
-    if config.evaluation.official_batches:
-        return infer(see, samples, config.images, runtime, "evaluating", "official")
+    if run.config.evaluation.official_batches:
+        return infer(see, samples, run, "evaluating", batching="official")
     distinct = list({sample.id: sample for sample in samples}.values())
-    seen = infer(see, distinct, config.images, runtime, "evaluating", "alone")
+    seen = infer(see, distinct, run, "evaluating", batching="alone")
     by_id = {sample.id: own for sample, own in zip(distinct, seen, strict=True)}
     return [by_id[sample.id] for sample in samples]
 
@@ -100,8 +94,6 @@ def _draw(
         plot_embeddings(
             figures / "embeddings.png", np.concatenate([s.queries for s in seen]), groups
         )
-    if losses := read_losses(folder):
-        plot_losses(figures / "losses.png", losses)
 
     def variety(row: int) -> tuple[int, int]:  # objects of many tasks, in an uncrowded image
         tasks = np.searchsorted(np.cumsum(classes.task_sizes), samples[row].labels, "right")
@@ -121,53 +113,42 @@ def _draw(
     return draw_images(figures / "detections.png", drawn, kept)
 
 
-def _measure(
-    checkpoint: Checkpoint[Config],
-    config: Config,
-    benchmark: Benchmark,
-    samples: list[Sample],
-    runtime: Runtime,
-    folder: Path,
-) -> Record:
-    task, settings = checkpoint.task, config.evaluation
-    model = restore_model(checkpoint, config, runtime.device)
-    runtime.place(model)
-    seen = _look(model, samples, config, runtime)
-    if not is_main_process():
-        return {}
-    built_in, taught = not is_custom(config.data.benchmark), benchmark.classes != checkpoint.classes
-    by_scoring = {}
-    for scoring in model.scorings:
-        found = [as_written(own.by_scoring[scoring]) for own in seen]
-        by_scoring[scoring] = evaluate(samples, found, model.classes, task, built_in and not taught)
-    metrics = by_scoring[settings.scoring]
-
-    images = {
-        s.id: (s.id, s.path.name, own.by_scoring[settings.scoring])
-        for s, own in zip(samples, seen, strict=True)
-    }
-    write_detections(folder / "detections.json", images.values())
-    with TensorBoardLogger(folder, "evaluation") as curves:
-        curves.picture("detections", _draw(folder, samples, seen, model, config, task), task)
-        curves.metrics(metrics, task)
-
-    record = benchmark.describe(samples, settings.eval_on, settings.test_list == "repeats")
-    record["list"] += " with taught classes" if built_in and taught else ""
-    threshold = float(model.threshold) if isinstance(model, O1O) else None
-    used = {"by_scoring": by_scoring, "evaluation": asdict(settings) | {"threshold": threshold}}
-    return {"task": task} | record | metrics | used
-
-
 def evaluate_task(
-    checkpoint: Checkpoint[Config],
-    config: Config,
-    benchmark: Benchmark,
-    runtime: Runtime,
-    folder: Path,
+    run: Run[Config], checkpoint: Checkpoint[Config], benchmark: Benchmark
 ) -> tuple[Record, Path]:
-    samples = evaluation_samples(benchmark, config, checkpoint.task)
+    """Returns the task's metrics, and the folder that holds them with its figures."""
+    task, config, settings = checkpoint.task, run.config, run.config.evaluation
+    samples = evaluation_samples(benchmark, config, task)
     samples = relabelled(samples, benchmark.classes, checkpoint.classes)
     check_images(samples)
-    measure = partial(_measure, checkpoint, config, benchmark, samples)
-    inputs = checkpoint.task, config.evaluation, images_key(samples)
-    return evaluated(measure, inputs, checkpoint, config.images, runtime, folder)
+    built_in, taught = not is_custom(config.data.benchmark), benchmark.classes != checkpoint.classes
+
+    def detect(run: Run[Config]) -> tuple[DeformableDETR, list[Seen]]:
+        model = restore_model(checkpoint, config, run.runtime.device)
+        run.runtime.place(model)
+        return model, _look(run, model, samples)
+
+    def measure(run: Run[Config], detected: tuple[DeformableDETR, list[Seen]]) -> Record:
+        model, seen = detected
+        by_scoring, counts_absent = {}, built_in and not taught
+        for scoring in model.scorings:
+            found = [as_written(result.by_scoring[scoring]) for result in seen]
+            by_scoring[scoring] = evaluate(samples, found, model.classes, task, counts_absent)
+        metrics = by_scoring[settings.scoring]
+
+        distinct = {sample.id: row for row, sample in enumerate(samples)}.values()
+        found = [seen[row].by_scoring[settings.scoring] for row in distinct]
+        write_outputs(
+            run.folder,
+            detections={"detections.json": ([samples[row] for row in distinct], found)},
+            images={"detections": _draw(run.folder, samples, seen, model, config, task)},
+            scalars={f"metrics/{name}": value for name, value in metrics.items()},
+            step=task,
+        )
+        record = benchmark.describe(samples, settings.eval_on, settings.test_list == "repeats")
+        record["list"] += " with taught classes" if built_in and taught else ""
+        threshold = float(model.threshold) if isinstance(model, O1O) else None
+        used = {"by_scoring": by_scoring, "evaluation": asdict(settings) | {"threshold": threshold}}
+        return {"task": task} | record | metrics | used
+
+    return run.evaluate_once(checkpoint, (task, settings, images_key(samples)), detect, measure)

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from datasets.open_world import Benchmark
+from engine.checks import check_images
 from engine.config.open_world import Config
 from engine.infer import infer
-from engine.runtime import Runtime
+from engine.run import Run
 from models.deformable_detr import DeformableDETR
 from util.batch import Batch
 from util.structures import Array, Sample
@@ -40,12 +42,7 @@ def extremes(
 
 
 def select_exemplars(
-    model: DeformableDETR,
-    samples: list[Sample],
-    earlier: list[str],
-    task: int,
-    config: Config,
-    runtime: Runtime,
+    run: Run[Config], model: DeformableDETR, samples: list[Sample], earlier: list[str], task: int
 ) -> list[str]:
     """The replay list after a task, from its unaugmented training images and the last list."""
 
@@ -53,12 +50,28 @@ def select_exemplars(
         rows = zip(object_scores(model, batch), group, strict=True)
         return [scores[: len(sample.labels)] for scores, sample in rows]
 
-    new = [sample.id for sample in samples]
+    config, new = run.config, [sample.id for sample in samples]
     if len(samples) > config.replay.keep_all:
         model.eval()
-        scores = infer(score, samples, config.images, runtime, "exemplars")
+        scores = infer(score, samples, run, "exemplars")
         new = extremes(samples, scores, model.classes.introduced(task), config.replay.exemplars)
     united = sorted({*earlier, *new})
     order = np.random.default_rng([config.run.seed, task]).permutation(len(united))
     caps = config.replay.replay_caps
     return sorted(united[index] for index in order[: caps[task - 1] if task <= len(caps) else None])
+
+
+def earlier_exemplars(
+    run: Run[Config], model: DeformableDETR, benchmark: Benchmark, task: int
+) -> list[str]:
+    """Returns the ids on the replay list before `task`."""
+    if run.start is None or task == 1:
+        return []
+    if run.start.exemplars is not None:
+        return [sample.id for sample in run.start.exemplars]
+    exemplars: list[str] = []
+    for earlier in range(1, task):  # an official checkpoint comes without them
+        samples = [s.only(benchmark.classes.introduced(earlier)) for s in benchmark.train(earlier)]
+        check_images(samples)
+        exemplars = select_exemplars(run, model, samples, exemplars, earlier)
+    return exemplars

@@ -18,7 +18,7 @@ from models.geometry import load_estimator, picture_of_depth
 from util.distributed import barrier, get_shard
 from util.errors import UserError
 from util.files import atomic_write, cache_folder, digest, file_stamp
-from util.image_files import IMAGE_SUFFIXES
+from util.image_files import find_images
 from util.images import is_whole, opened, read_image
 from util.process import log, progress
 from util.structures import Array, Sample
@@ -62,11 +62,7 @@ def _cached(
 
 def _from_folder(samples: list[Sample], folder: Path, cue: str) -> list[Sample]:
     """A colour picture is read as it is; a single channel holds distances."""
-    files = {
-        path.stem: path
-        for path in sorted(folder.rglob("*"))
-        if path.suffix.lower() in IMAGE_SUFFIXES
-    }
+    files = {path.stem: path for path in find_images(folder)}
     if missing := [sample.id for sample in samples if sample.id not in files]:
         raise UserError(
             f"{folder} has no map for {len(missing):,} images, such as {missing[0]}; each needs a "
@@ -88,7 +84,7 @@ def _from_folder(samples: list[Sample], folder: Path, cue: str) -> list[Sample]:
     return [by_id.get(sample.id, sample) for sample in maps]
 
 
-def cue_pictures(samples: list[Sample], config: Config, runtime: Runtime) -> list[Sample]:
+def cue_images(samples: list[Sample], config: Config, runtime: Runtime) -> list[Sample]:
     """The same samples, with their paths pointing at the cue."""
     cue, source = config.pseudo.cue, geometry_source(config)
     if cue == "rgb":

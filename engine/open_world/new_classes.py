@@ -60,7 +60,7 @@ def expand_class_heads(start: Checkpoint[Config], model: DeformableDETR) -> Chec
         for name in old.superclasses[:known]
         if name in new.superclass_names
     } | {-1: -1}
-    weights, moments, fresh = dict(start.weights), dict(start.moments), model.state_dict()
+    weights, moments, fresh = dict(start.weights), dict(start.optimizer_state), model.state_dict()
     for name in weights.keys() & fresh.keys():
         if name.startswith("distance."):  # it is fitted again
             weights[name] = fresh[name]
@@ -69,4 +69,4 @@ def expand_class_heads(start: Checkpoint[Config], model: DeformableDETR) -> Chec
             weights[name] = fresh[name].clone()
             weights[name][list(rows)] = start.weights[name][list(rows.values())]
             moments.pop(name, None)
-    return replace(start, classes=new, weights=weights, moments=moments)
+    return replace(start, classes=new, weights=weights, optimizer_state=moments)

@@ -19,8 +19,8 @@ from datasets.pseudo_labels import (
 from engine.config.open_world import Config
 from engine.features import pretrained_feature_maps
 from engine.infer import infer
-from engine.open_world.geometry_maps import cue_pictures, geometry_source
-from engine.runtime import Runtime
+from engine.open_world.geometry_maps import cue_images, geometry_source
+from engine.run import Run, once
 from engine.storage import load, save
 from engine.train import derived_seed, fit
 from evaluation.figures import draw_pseudo_labels
@@ -51,20 +51,17 @@ def _new_network(config: Config) -> ProposalNetwork:
 
 
 def _train_and_propose(
-    network: ProposalNetwork,
-    pictures: list[Sample],
-    config: Config,
-    runtime: Runtime,
-    folder: Path,
+    run: Run[Config], network: ProposalNetwork, pictures: list[Sample]
 ) -> list[Proposals]:
-    runtime.place(network)
+    config = run.config
+    run.runtime.place(network)
     recolour = config.images.recolour and config.pseudo.cue == "rgb"
     images = replace(config.images, train_sides=(), crop=False, recolour=recolour)
     usable = [s.select((s.boxes[:, 2:] - s.boxes[:, :2]).min(1) >= 1) for s in pictures]
     usable = [sample for sample in usable if len(sample.labels) and min(sample.size) >= 32]
     if not usable:
         raise UserError("no training image has a known box to learn proposals from; use --cue none")
-    fit(network, usable, images, config.train_proposals, config.run, runtime, folder, "proposals")
+    fit(network, usable, config.train_proposals, run, "proposals", images=images)
 
     def propose(batch: Batch, samples: Sequence[Sample]) -> list[Proposals]:
         return [
@@ -75,19 +72,16 @@ def _train_and_propose(
         ]
 
     network.eval()
-    return infer(propose, pictures, images, runtime, "proposing")
+    return infer(propose, pictures, run, "proposing", images=images)
 
 
 def _proposals(
-    network: ProposalNetwork,
-    pictures: list[Sample],
-    config: Config,
-    runtime: Runtime,
-    folder: Path,
+    run: Run[Config], network: ProposalNetwork, pictures: list[Sample]
 ) -> list[Proposals]:
     """Runs that differ only in the detector share them, through the cache."""
+    config = run.config
     recipe: list[object] = [config.pseudo.cue, config.proposals, config.train_proposals]
-    recipe += [config.images, config.run.seed, config.run.max_steps, runtime.precision]
+    recipe += [config.images, config.run.seed, config.run.max_steps, run.runtime.precision]
     key = digest([*recipe, annotation_digest(pictures), *(file_stamp(s.path) for s in pictures)])
     path = cache_folder() / f"proposals-v{VERSION}" / f"{key}.pt"
     cached = {}
@@ -99,7 +93,7 @@ def _proposals(
             return []
         parts = (cached[name].split(cached["counts"]) for name in Proposals._fields)
         return [Proposals(b.numpy(), s.numpy()) for b, s in zip(*parts, strict=True)]
-    found = _train_and_propose(network, pictures, config, runtime, folder)
+    found = _train_and_propose(run, network, pictures)
     if is_main_process():
         joined = (torch.from_numpy(np.concatenate(part)) for part in zip(*found, strict=True))
         counts = [len(proposals.scores) for proposals in found]
@@ -136,9 +130,7 @@ def for_uniform_images(
     return raised
 
 
-def _segments(
-    detector: DeformableDETR, samples: list[Sample], config: Config, runtime: Runtime
-) -> list[Proposals]:
+def _segments(run: Run[Config], detector: DeformableDETR, samples: list[Sample]) -> list[Proposals]:
     def propose(batch: Batch, group: Sequence[Sample]) -> list[Proposals]:
         found = map(
             object_segments, pretrained_feature_maps(detector.backbone, batch).cpu().numpy()
@@ -149,8 +141,8 @@ def _segments(
         ]
 
     detector.eval()
-    found = infer(propose, samples, config.images, runtime, "segmenting")
-    return for_uniform_images(found, samples, config.pseudo)
+    found = infer(propose, samples, run, "segmenting")
+    return for_uniform_images(found, samples, run.config.pseudo)
 
 
 def _read(path: Path, samples: list[Sample], known: Sequence[str]) -> dict[str, Proposals]:
@@ -184,30 +176,28 @@ def given_proposals(
 
 
 def make_proposals(
-    samples: list[Sample],
-    config: Config,
-    detector: DeformableDETR,
-    task: int,
-    runtime: Runtime,
-    folder: Path,
+    run: Run[Config], detector: DeformableDETR, samples: list[Sample], task: int
 ) -> dict[str, Proposals]:
-    """`samples` hold the boxes of the classes known so far, and no others."""
-    classes = detector.classes
-    path, known = folder / FILE_NAME, classes.names[: classes.known(task)]
-    if not broadcast(path.exists()):
+    """Returns each image's proposals, by id. `samples` hold only boxes that the task may see."""
+    config, classes = run.config, detector.classes
+    known = classes.names[: classes.known(task)]
+
+    def propose() -> tuple[list[Sample], list[Proposals]]:
         if config.pseudo.cue == "features":
-            pictures, found = samples, _segments(detector, samples, config, runtime)
-        else:
-            network = _new_network(config)  # wrong weights should show before hours of maps
-            pictures = cue_pictures(samples, config, runtime)
-            found = _proposals(network, pictures, config, runtime, folder)
-        if is_main_process():
-            proposals = {sample.id: own for sample, own in zip(samples, found, strict=True)}
-            shown = add_pseudo_labels(pictures[:8], proposals, classes, config)
-            draw_pseudo_labels(folder / "figures" / "pseudo_labels.png", shown, classes)
-            info = {"cue": config.pseudo.cue, "geometry": geometry_source(config)}
-            write_proposals(path, proposals, config.pseudo.pseudo_score, info | {"classes": known})
-    return _read(path, samples, known)
+            return samples, _segments(run, detector, samples)
+        network = _new_network(config)  # wrong weights should show before hours of maps
+        maps = cue_images(samples, config, run.runtime)
+        return maps, _proposals(run, network, maps)
+
+    def write(path: Path, proposed: tuple[list[Sample], list[Proposals]]) -> None:
+        maps, found = proposed
+        proposals = dict(zip((sample.id for sample in samples), found, strict=True))
+        drawn = add_pseudo_labels(maps[:8], proposals, classes, config)
+        draw_pseudo_labels(run.folder / "figures" / "pseudo_labels.png", drawn, classes)
+        info = {"cue": config.pseudo.cue, "geometry": geometry_source(config), "classes": known}
+        write_proposals(path, proposals, config.pseudo.pseudo_score, info)
+
+    return _read(once(run.folder / FILE_NAME, propose, write), samples, known)
 
 
 def add_pseudo_labels(

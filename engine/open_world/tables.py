@@ -10,12 +10,27 @@ from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint
 from engine.config.command import Command
 from engine.config.open_world import Config
 from engine.open_world.evaluate import evaluate_task
-from engine.run import locked
+from engine.run import Record, Run, locked
 from engine.runtime import Runtime
-from evaluation.tables import caption, metrics_table, notes, paper_table, scoring_of, show_tables
+from evaluation.tables import (
+    caption,
+    markdown,
+    metrics_table,
+    notes,
+    paper_table,
+    scoring_of,
+    show_tables,
+)
 from util.config import override_sections, to_flat_dict
 from util.errors import UserError
 from util.process import log
+
+
+def log_metrics(record: Record) -> None:
+    """Prints one task's table, with a row for each source of images if there are several."""
+    sources = record["by_source"] if len(record["by_source"]) > 1 else {}
+    table = metrics_table({f"task {record['task']}": record} | sources, scoring_of(record))
+    log("\n".join(["", caption(record), markdown(table), *notes(record)]))
 
 
 def _checkpoints(command: Command, flags: dict[str, Any]) -> Iterator[Checkpoint[Config]]:
@@ -65,8 +80,9 @@ def evaluate_tasks(command: Command, flags: dict[str, Any], runtime: Runtime) ->
         log(f"{config.data.benchmark}, task {checkpoint.task}: evaluating {checkpoint.path}")
         if benchmark is None or benchmark.config != config.data:
             benchmark = open_benchmark(config.data, command.download)
-        with locked(folder := output / f"task{checkpoint.task}"):
-            record, folder = evaluate_task(checkpoint, config, benchmark, runtime, folder)
+        run = Run(config, checkpoint.flags, None, runtime, output / f"task{checkpoint.task}")
+        with locked(run.folder):
+            record, folder = evaluate_task(run, checkpoint, benchmark)
         log(f"  results in {folder}")
         # Like the first task's own results, the table of another evaluation gets another name.
         name = f"results-{benchmark.name}" + (f"-{folder.name}" if folder.parent != output else "")

@@ -1,7 +1,6 @@
 """The stages of one open-world task. Each is skipped if its result is already in the folder."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,11 +8,11 @@ import torch
 from datasets.benchmark import is_custom
 from datasets.open_world import Benchmark
 from engine.build import build_model, require_scoring
-from engine.checkpoint import FILE_NAME, Checkpoint, OptimizerState, load_checkpoint
+from engine.checkpoint import Checkpoint, OptimizerState
 from engine.checks import check_images, require_batches
 from engine.config.open_world import Config
 from engine.open_world.evaluate import evaluation_samples
-from engine.open_world.exemplars import select_exemplars
+from engine.open_world.exemplars import earlier_exemplars, select_exemplars
 from engine.open_world.geometry_maps import geometry_source
 from engine.open_world.new_classes import cluster_superclasses, expand_class_heads
 from engine.open_world.pseudo_labels import (
@@ -23,8 +22,7 @@ from engine.open_world.pseudo_labels import (
     make_proposals,
 )
 from engine.open_world.thresholds import fit_thresholds
-from engine.run import claim, finished, remove_resume_files, training_record
-from engine.runtime import Runtime
+from engine.run import Run, once
 from engine.train import fit
 from models.deformable_detr import DeformableDETR
 from models.pretrained import load_pretrained
@@ -35,35 +33,26 @@ from util.process import is_main_process, log
 from util.structures import UNGROUPED, ClassSplit, Sample, annotation_digest
 
 
-def train_task(
-    task: int,
-    config: Config,
-    flags: dict[str, Any],
-    benchmark: Benchmark,
-    start: Checkpoint[Config] | None,
-    runtime: Runtime,
-    folder: Path,
-) -> Checkpoint[Config]:
-    classes = benchmark.classes
+def train_task(run: Run[Config], benchmark: Benchmark, task: int) -> Checkpoint[Config]:
+    """Trains one task of the benchmark, and returns its checkpoint."""
+    config, classes = run.config, benchmark.classes
     if is_custom(config.data.benchmark):  # the model has no place for later classes until they come
-        classes = (start.classes if start else classes).extended(
-            task - 1, classes, classes.introduced(task)
-        )
+        earlier_classes = run.start.classes if run.start else classes
+        classes = earlier_classes.extended(task - 1, classes, classes.introduced(task))
     known, introduced = range(classes.known(task)), classes.introduced(task)
     # From here on, no object of a later task exists.
     samples = [sample.only(known) for sample in benchmark.train(task)]
-    if claim(folder, task_identity(config, classes, task, samples, start)):
-        return load_checkpoint(remove_resume_files(folder))
+    if done := run.claim(task_identity(config, classes, task, samples)):
+        return done
 
     # Whatever can be wrong with the inputs shows before any training.
     _check_batches(config, task)
     check_images(samples)
     check_images(evaluation_samples(benchmark, config, task))
-    model, moments = starting_model(config, classes, task, samples, start, runtime)
+    model, state = initial_model(run, classes, task, samples)
     classes = model.classes
-    from_authors = config.replay.replay_lists == "authors"
-    exemplars = benchmark.authors_exemplars(task) if from_authors else None
-    earlier = exemplars or earlier_exemplars(model, config, benchmark, task, start, runtime)
+    authors = benchmark.authors_exemplars(task) if config.replay.replay_lists == "authors" else []
+    earlier = authors or earlier_exemplars(run, model, benchmark, task)
     replayed = [sample.only(known) for sample in benchmark.earlier_images(earlier, task)]
     check_images(replayed)
     everything = list({sample.id: sample for sample in samples + replayed}.values())
@@ -72,46 +61,45 @@ def train_task(
     # 1. Pseudo-labels
     proposals = given_proposals(samples, replayed, config, classes, task)
     if proposals is None:
-        proposals = make_proposals(everything, config, model, task, runtime, folder)
+        proposals = make_proposals(run, model, everything, task)
 
     # 2. Training, with the labels of this task's classes alone
     current = add_pseudo_labels([s.only(introduced) for s in samples], proposals, classes, config)
     schedule = config.train if task == 1 else config.train_later
-    moments = fit(
-        model, current, config.images, schedule, config.run, runtime, folder, "train", moments
-    )
+    state = fit(model, current, schedule, run, "train", optimizer_state=state)
 
     # 3. Exemplars
-    listed = folder / "exemplars.txt"
-    if broadcast(listed.exists()):
-        exemplars = read_lines(listed)
-    else:
-        exemplars = exemplars or select_exemplars(model, current, earlier, task, config, runtime)
-        if is_main_process():
-            write_text(listed, "".join(f"{image_id}\n" for image_id in exemplars))
+    listed = once(
+        run.folder / "exemplars.txt",
+        make=lambda: authors or select_exemplars(run, model, current, earlier, task),
+        write=lambda path, ids: write_text(path, "".join(f"{image_id}\n" for image_id in ids)),
+    )
+    kept = set(read_lines(listed))
 
     # 4. Replay, with the labels of every known class
-    labelled, kept = add_pseudo_labels(everything, proposals, classes, config), set(exemplars)
-    replay = [sample for sample in labelled if sample.id in kept]
-    if task > 1 and config.replay.replay and replay:
-        moments = moments if config.replay.keep_moments else {}
-        stage = config.train_replay, config.run, runtime, folder, "replay"
-        moments = fit(model, replay, config.images, *stage, moments)
+    labelled = add_pseudo_labels(everything, proposals, classes, config)
+    exemplars = [sample for sample in labelled if sample.id in kept]
+    if task > 1 and config.replay.replay and exemplars:
+        state = state if config.replay.keep_moments else {}
+        state = fit(model, exemplars, config.train_replay, run, "replay", optimizer_state=state)
 
     # 5. Thresholds
-    fit_thresholds(model, labelled, config, runtime)
+    fit_thresholds(run, model, labelled)
 
-    record = provenance(config, schedule.batch_size, samples, runtime)
-    state = model.state_dict(), moments, replay, record
-    return finished(Checkpoint(folder / FILE_NAME, config, flags, classes, task, *state))
+    return run.finish(
+        model,
+        classes,
+        task,
+        samples=samples,
+        batch_size=schedule.batch_size,
+        optimizer_state=state,
+        exemplars=exemplars,
+        provenance=_pseudo_label_source(config),
+    )
 
 
 def task_identity(
-    config: Config,
-    classes: ClassSplit,
-    task: int,
-    samples: list[Sample],
-    start: Checkpoint[Config] | None,
+    config: Config, classes: ClassSplit, task: int, samples: list[Sample]
 ) -> dict[str, Any]:
     """All that decides the weights. The data may move, and be evaluated in other ways."""
     free = {"data", *asdict(config.evaluation)}
@@ -129,7 +117,7 @@ def task_identity(
     data["superclasses"] = [*classes.superclasses[:known]]
     if (file := given_file(config, task)) and broadcast(file.exists()):  # a finished run needs none
         data["pseudo_label_digest"] = broadcast(file_digest(file)[:16] if is_main_process() else "")
-    return settings | data | {"starting_weights": start and start.digest}
+    return settings | data
 
 
 def _check_batches(config: Config, task: int) -> None:
@@ -141,15 +129,11 @@ def _check_batches(config: Config, task: int) -> None:
     require_batches({f"{prefix}batch-size": own.batch_size for prefix, own in stages.items()})
 
 
-def starting_model(
-    config: Config,
-    classes: ClassSplit,
-    task: int,
-    samples: list[Sample],
-    start: Checkpoint[Config] | None,
-    runtime: Runtime,
+def initial_model(
+    run: Run[Config], classes: ClassSplit, task: int, samples: list[Sample]
 ) -> tuple[DeformableDETR, OptimizerState]:
     """On its device, with the optimiser's moments. Its classes all have a superclass."""
+    config, start, runtime = run.config, run.start, run.runtime
 
     def filled(classes: ClassSplit) -> tuple[DeformableDETR, OptimizerState]:
         torch.manual_seed(config.run.seed)
@@ -160,7 +144,7 @@ def starting_model(
             return model, {}
         fitting = expand_class_heads(start, model)
         fitting.load_into(model)
-        return model, fitting.moments if config.replay.keep_moments else {}
+        return model, fitting.optimizer_state if config.replay.keep_moments else {}
 
     model, moments = filled(classes)
     if UNGROUPED in classes.superclasses:
@@ -169,31 +153,9 @@ def starting_model(
     return model, moments
 
 
-def earlier_exemplars(
-    model: DeformableDETR,
-    config: Config,
-    benchmark: Benchmark,
-    task: int,
-    start: Checkpoint[Config] | None,
-    runtime: Runtime,
-) -> list[str]:
-    if start is None or task == 1:
-        return []
-    if start.exemplars is not None:
-        return [sample.id for sample in start.exemplars]
-    exemplars: list[str] = []
-    for earlier in range(1, task):  # an official checkpoint comes without them
-        samples = [s.only(benchmark.classes.introduced(earlier)) for s in benchmark.train(earlier)]
-        check_images(samples)
-        exemplars = select_exemplars(model, samples, exemplars, earlier, config, runtime)
-    return exemplars
-
-
-def provenance(
-    config: Config, batch_size: int, samples: list[Sample], runtime: Runtime
-) -> dict[str, Any]:
+def _pseudo_label_source(config: Config) -> dict[str, str]:
     file = None if config.pseudo.cue == "none" else config.pseudo.pseudo_labels
-    return training_record(config, batch_size, samples, runtime) | {
+    return {
         "cue": file or config.pseudo.cue,
         "geometry": "none" if file else geometry_source(config),
     }

@@ -15,24 +15,22 @@ import numpy as np
 from datasets.custom.dataset import CustomDataset
 from datasets.open_world import Benchmark
 from engine.build import restore_model
-from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint
+from engine.checkpoint import Checkpoint
 from engine.checks import check_images
 from engine.config.open_world import Config
 from engine.infer import infer, to_detections
 from engine.open_world.evaluate import evaluation_samples
-from engine.open_world.exemplars import select_exemplars
-from engine.open_world.task import earlier_exemplars, provenance, starting_model, task_identity
+from engine.open_world.exemplars import earlier_exemplars, select_exemplars
+from engine.open_world.task import initial_model, task_identity
 from engine.open_world.thresholds import fit_thresholds, postprocess
-from engine.run import claim, finished, remove_resume_files
-from engine.runtime import Runtime
+from engine.run import Run, once
 from engine.storage import load, save
 from engine.train import fit
 from models.deformable_detr import DeformableDETR
 from util.batch import Batch
 from util.boxes import iou
-from util.distributed import broadcast
 from util.errors import UserError
-from util.process import is_main_process, log
+from util.process import log
 from util.structures import (
     ClassSplit,
     Detections,
@@ -75,15 +73,11 @@ def read_lesson(
 
 
 def _exemplars(
-    earlier: DeformableDETR,
-    start: Checkpoint[Config],
-    config: Config,
-    benchmark: Benchmark,
-    runtime: Runtime,
+    run: Run[Config], earlier: DeformableDETR, start: Checkpoint[Config], benchmark: Benchmark
 ) -> list[Sample]:
     exemplars = start.exemplars
     if exemplars is None:
-        ids = earlier_exemplars(earlier, config, benchmark, start.task + 1, start, runtime)
+        ids = earlier_exemplars(run, earlier, benchmark, start.task + 1)
         return [s.only(range(earlier.known)) for s in benchmark.earlier_images(ids, start.task)]
     if not all(sample.path.exists() for sample in exemplars):  # the dataset may have moved
         moved = benchmark.earlier_images([s.id for s in exemplars], benchmark.tasks, False)
@@ -108,12 +102,11 @@ def merge_pseudo_labels(sample: Sample, found: Detections, classes: ClassSplit) 
 
 
 def _self_labelled(
+    run: Run[Config],
     model: DeformableDETR,
     samples: list[Sample],
     labels: Sequence[int],
     classes: ClassSplit,
-    config: Config,
-    runtime: Runtime,
 ) -> list[Sample]:
     """With what `predict.py` would show of these labels of the model."""
     scoring = model.scorings[0]
@@ -127,7 +120,7 @@ def _self_labelled(
         ]
 
     model.eval()
-    return infer(label, samples, config.images, runtime, "labelling", "alone")
+    return infer(label, samples, run, "labelling", batching="alone")
 
 
 def _one_for_each_image(
@@ -146,62 +139,57 @@ def _one_for_each_image(
     return list(by_path.values())
 
 
-def teach(
-    lesson: Path,
-    config: Config,
-    flags: dict[str, Any],
-    benchmark: Benchmark,
-    start: Checkpoint[Config],
-    runtime: Runtime,
-    folder: Path,
-) -> Checkpoint[Config]:
+def teach(run: Run[Config], benchmark: Benchmark, lesson: Path) -> Checkpoint[Config]:
+    """Trains the task after `run.start`'s on the lesson, and returns its checkpoint."""
+    config, start = run.config, run.start
+    assert start is not None
     task, (classes, given) = start.task + 1, read_lesson(lesson, start, benchmark)
-    if claim(folder, task_identity(config, classes, task, given, start)):
-        return load_checkpoint(remove_resume_files(folder))
+    if done := run.claim(task_identity(config, classes, task, given)):
+        return done
 
-    runtime.place(earlier := restore_model(start, config, runtime.device))
-    exemplars = []
-    if config.replay.replay:
-        exemplars = _exemplars(earlier, start, config, benchmark, runtime)
+    run.runtime.place(earlier := restore_model(start, config, run.runtime.device))
+    exemplars = _exemplars(run, earlier, start, benchmark) if config.replay.replay else []
     exemplars, new = relabelled(exemplars, start.classes, classes), classes.introduced(task)
     for samples in (given, exemplars, evaluation_samples(benchmark, config, task)):
         check_images(samples)
-    model, moments = starting_model(config, classes, task, given, start, runtime)
+    model, state = initial_model(run, classes, task, given)
     log(f"teaching {', '.join(classes.names[new.start :])}, with {len(exemplars):,} exemplars")
-    stage = config.run, runtime, folder
 
     # 1. The earlier detector labels the objects that it knows, and its unknowns as pseudo-labels
     both = _one_for_each_image(given, exemplars, classes)
     taught, rest = both[: len(given)], both[len(given) :]
     every_label = range(start.classes.unknown + 1)
-    taught = _self_labelled(earlier, taught, every_label, classes, config, runtime)
+    taught = _self_labelled(run, earlier, taught, every_label, classes)
     del earlier
 
     # 2. Training on the new images
-    moments = fit(model, taught, config.images, config.train_later, *stage, "train", moments)
+    state = fit(model, taught, config.train_later, run, "train", optimizer_state=state)
 
     # 3. The new detector labels the new objects that nobody has
-    path = folder / "stages" / "labels.pt"
-    if not broadcast(path.exists()):
-        fit_thresholds(model, taught, config, runtime)
-        labelled = _self_labelled(model, taught + rest, new, classes, config, runtime)
-        if is_main_process():
-            save(path, {"samples": to_records(labelled)})
-    labelled = broadcast(from_records(load(path)["samples"]) if is_main_process() else [])
+    def label_new_classes() -> dict[str, Any]:
+        fit_thresholds(run, model, taught)
+        return {"samples": to_records(_self_labelled(run, model, taught + rest, new, classes))}
+
+    path = once(run.folder / "stages" / "labels.pt", label_new_classes, save)
+    labelled = from_records(load(path)["samples"])
 
     # 4. Replay, on both
     if exemplars:
-        moments = fit(
-            model, labelled, config.images, config.train_replay, *stage, "replay", moments
-        )
+        state = fit(model, labelled, config.train_replay, run, "replay", optimizer_state=state)
 
     # 5. Exemplars and thresholds
     ids = [sample.id for sample in exemplars]
-    kept = set(select_exemplars(model, labelled[: len(given)], ids, task, config, runtime))
-    fit_thresholds(model, labelled, config, runtime)
+    kept = set(select_exemplars(run, model, labelled[: len(given)], ids, task))
+    fit_thresholds(run, model, labelled)
 
-    record = provenance(config, config.train_later.batch_size, given, runtime)
-    record |= {"cue": "the earlier detector", "geometry": "none", "taught": lesson.name}
     unused = [] if exemplars else relabelled(start.exemplars or [], start.classes, classes)
-    state = model.state_dict(), moments, unused + [s for s in labelled if s.id in kept], record
-    return finished(Checkpoint(folder / FILE_NAME, config, flags, model.classes, task, *state))
+    return run.finish(
+        model,
+        model.classes,
+        task,
+        samples=given,
+        batch_size=config.train_later.batch_size,
+        optimizer_state=state,
+        exemplars=unused + [sample for sample in labelled if sample.id in kept],
+        provenance={"cue": "the earlier detector", "geometry": "none", "taught": lesson.name},
+    )

@@ -9,7 +9,7 @@ from torch import Tensor
 from engine.config.open_world import Config
 from engine.features import fit_distance
 from engine.infer import infer, to_detections
-from engine.runtime import Runtime
+from engine.run import Run
 from evaluation.display import best_f1_threshold, filter_detections
 from evaluation.open_world import match_detections
 from models.config import Scoring
@@ -42,13 +42,12 @@ def postprocess(
     return filter_detections(found, *shown_scores(model, scoring), most)
 
 
-def fit_thresholds(
-    model: DeformableDETR, samples: list[Sample], config: Config, runtime: Runtime
-) -> None:
+def fit_thresholds(run: Run[Config], model: DeformableDETR, samples: list[Sample]) -> None:
     """`samples` hold the known objects, and pseudo-labels to stand for the unknown ones."""
+    config = run.config
     model.eval()
     if model.dense:
-        fit_distance(model.distance, model.backbone, samples, config.images, runtime)
+        fit_distance(run, model.distance, model.backbone, samples)
     picks = np.random.default_rng(config.run.seed).permutation(len(samples))[:IMAGES]
     samples, unknown = [samples[index] for index in sorted(picks)], model.classes.unknown
 
@@ -60,7 +59,7 @@ def fit_thresholds(
         found = to_detections(model.select(outputs, model.scorings[0]), group, model.classes)
         return [(scores[index][matched[index]], own) for index, own in enumerate(found)]
 
-    scores, found = zip(*infer(measure, samples, config.images, runtime, "thresholds"), strict=True)
+    scores, found = zip(*infer(measure, samples, run, "thresholds"), strict=True)
     if isinstance(model, O1O) and len(unknown_scores := torch.cat(scores)):
         model.fit_threshold(unknown_scores)
     if not config.model.objectness:
