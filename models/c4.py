@@ -15,7 +15,7 @@ from models.two_stage import RoIOutputs, TwoStage
 
 
 def _small_last_stage(inputs: int, outputs: int) -> nn.Sequential:
-    """Shaped like ResNet-50's `layer4`, for a backbone that has none."""
+    """Returns blocks shaped like ResNet-50's `layer4`, for a backbone that has none."""
     shortcut = nn.Sequential(
         nn.Conv2d(inputs, outputs, 1, 2, bias=False), FrozenBatchNorm2d(outputs)
     )
@@ -31,7 +31,7 @@ def _small_last_stage(inputs: int, outputs: int) -> nn.Sequential:
 
 
 class C4(TwoStage):
-    """It trains in stages, from 1. With `sr_vae` settings it holds the plug-in."""
+    """Trains in stages, counted from 1. With `sr_vae` settings, it holds SR-VAE's `Plugin`."""
 
     find_unused_parameters = True
 
@@ -44,28 +44,33 @@ class C4(TwoStage):
             backbone.strides.pop()
         else:
             blocks, hidden = _small_last_stage(backbone.channels[-1], config.hidden), config.hidden
-        layout = {"width": backbone.channels[-1], "finest_stride": backbone.strides[-1]}
-        config = replace(config, hidden=hidden, levels=1, **layout)  # type: ignore[arg-type]
+        width, stride = backbone.channels[-1], backbone.strides[-1]
+        config = replace(config, hidden=hidden, levels=1, width=width, finest_stride=stride)  # type: ignore[arg-type]
         super().__init__(config, backbone, classes, ())
         self.blocks, self.stage = list(blocks), 1
         if not isinstance(backbone, ResNet):
             self.head = blocks
-        with torch.random.fork_rng([]):  # so that the rest starts alike with and without it
+        with torch.random.fork_rng([]):  # so that the other weights start alike with and without it
             self.plugin = Plugin(config, *sr_vae) if sr_vae else None
 
     def set_stage(self, stage: int) -> None:
         self.stage = stage
 
-    def feature_maps(self, stages: Sequence[Tensor]) -> list[Tensor]:
-        return [stages[-1]]
+    def feature_maps(self, backbone_maps: Sequence[Tensor]) -> list[Tensor]:
+        return [backbone_maps[-1]]
 
     def enhance(self, maps: list[Tensor]) -> list[Tensor]:
         return self.plugin.enhance(maps) if self.plugin else maps
 
     def box_head(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
         pooled = pooled.contiguous(memory_format=torch.channels_last)
-        features = run_blocks(self.blocks, pooled).mean((2, 3))  # x
+        features = run_blocks(self.blocks, pooled).mean((2, 3))
         return features, features
 
-    def detection_losses(self, run: RoIOutputs, progress: float, known: int) -> dict[str, Tensor]:
-        return self.plugin.forward(self, run, progress, known) if self.plugin else run.losses
+    def detection_losses(
+        self, outputs: RoIOutputs, progress: float, known: int
+    ) -> dict[str, Tensor]:
+        """Returns Faster R-CNN's losses, with SR-VAE's if the plug-in is there."""
+        if self.plugin is None:
+            return outputs.losses
+        return self.plugin.forward(self, outputs, progress, known)

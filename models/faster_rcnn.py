@@ -12,6 +12,8 @@ from models.two_stage import TwoStage, output_layer
 
 
 class FasterRCNN(TwoStage):
+    """Detects with an FPN, and a box head of two fully connected layers."""
+
     def __init__(self, config: RcnnConfig, classes: int, score_names: Sequence[OodScore]) -> None:
         backbone = build_backbone(config.backbone, config.width, config.fine_tune)
         super().__init__(config, backbone, classes, score_names)
@@ -27,10 +29,10 @@ class FasterRCNN(TwoStage):
         self.classifier = output_layer(config.hidden, classes + 1, 0.01)
         self.regressor = output_layer(config.hidden, 4 * classes, 0.001)
 
-    def feature_maps(self, stages: Sequence[Tensor]) -> list[Tensor]:
-        maps = self.pyramid(dict(enumerate(stages[self.first_stage :])))
+    def feature_maps(self, backbone_maps: Sequence[Tensor]) -> list[Tensor]:
+        maps = self.pyramid(dict(enumerate(backbone_maps[self.first_stage :])))
         return list(maps.values())[: self.config.levels]
 
     def box_head(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
-        first = self.fc1(pooled.flatten(1)).relu()
-        return first, self.fc2(first).relu()
+        hidden = self.fc1(pooled.flatten(1)).relu()
+        return hidden, self.fc2(hidden).relu()

@@ -16,32 +16,34 @@ from util.distributed import all_reduce, world_size
 
 SIDE, NOISE = 100, 100
 REALS_PER_FAKE, FAKE_PROPOSALS = 8, 64
+GENERATOR, DISCRIMINATOR = 0, 1  # their places in an Adversary
 
 
 def uniformity_loss(foreground_logits: Tensor) -> Tensor:
-    """KL(uniform ‖ softmax), averaged over the rows."""
+    """Returns KL(uniform ‖ softmax), averaged over the rows."""
     rows, classes = foreground_logits.shape
     return -(foreground_logits.log_softmax(1).mean(1) + math.log(classes)).sum() / max(rows, 1)
 
 
 class GanDetector(FasterRCNN):
-    def __init__(self, config: RcnnConfig, classes: int, own: BaselineConfig) -> None:
+    """Trains Faster R-CNN to give uniform class probabilities on an `Adversary`'s images."""
+
+    def __init__(self, config: RcnnConfig, classes: int, baselines: BaselineConfig) -> None:
         super().__init__(config, classes, ["gan"])
-        self.own = own
+        self.baselines = baselines
 
     def fake_loss(self, fakes: Tensor, like: Batch) -> Tensor:
-        """For (n, 3, 100, 100) images in [-1, 1], resized to those of the batch."""
+        """Returns the uniformity loss of (n, 3, 100, 100) images in [-1, 1], at a batch's size."""
         height, width = like.images.shape[1:3]
         pixels = F.interpolate(127.5 * (fakes.float() + 1), (height, width), mode="bilinear")
         sizes = like.sizes.amax(0).expand(len(fakes), 2)
         batch = like._replace(images=pixels.permute(0, 2, 3, 1), sizes=sizes, unpadded_sizes=None)
-        maps = self.feature_maps(self.stages(batch))
+        maps = self.enhanced_maps(batch)
         with torch.no_grad():
-            rois = boxes_to_rois(
-                [own[:FAKE_PROPOSALS] for own in self.rpn.propose(self.rpn(maps), sizes)]
-            )
-        logits = self.classify(self.box_head(self.pool(maps, rois))[1])
-        return self.own.gan_weight * uniformity_loss(logits[:, :-1])
+            proposals = self.rpn.propose(self.rpn(maps), sizes)
+        rois = boxes_to_rois([boxes[:FAKE_PROPOSALS] for boxes in proposals])
+        logits = self.classify(self.roi_features(maps, rois))
+        return self.baselines.gan_weight * uniformity_loss(logits[:, :-1])
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         assert batch.fakes is not None, "an Adversary must run before each step"
@@ -53,11 +55,13 @@ def _norm(channels: int) -> nn.Module:
 
 
 def _dcgan(width: int) -> tuple[nn.Sequential, nn.Sequential]:
-    """A generator and a discriminator, with maps 6, 12, 25, 50 and 100 wide."""
+    """Returns a generator and a discriminator, with maps 6, 12, 25, 50 and 100 wide."""
     widths = [width, 2 * width, 4 * width, 8 * width]
     generator = nn.Sequential(nn.ConvTranspose2d(NOISE, widths[-1], 6, bias=False))
     for index, (inputs, outputs) in enumerate(pairwise([*widths[::-1], 3])):
-        grow = nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, int(index == 1), bias=False)
+        grow = nn.ConvTranspose2d(
+            inputs, outputs, 4, 2, 1, output_padding=int(index == 1), bias=False
+        )
         generator += nn.Sequential(_norm(inputs), nn.ReLU(), grow)
     discriminator = nn.Sequential(nn.Conv2d(3, width, 4, 2, 1, bias=False), nn.LeakyReLU(0.2))
     for inputs, outputs in pairwise(widths):
@@ -72,7 +76,7 @@ def _dcgan(width: int) -> tuple[nn.Sequential, nn.Sequential]:
 
 
 def _real_images(batch: Batch) -> Tensor:
-    """(B, 3, 100, 100) in [-1, 1], without the padding."""
+    """Returns a batch's images without their padding, as (B, 3, 100, 100) in [-1, 1]."""
     images = [
         image[:height, :width].permute(2, 0, 1)[None] / 127.5 - 1
         for image, (width, height) in zip(batch.images, batch.sizes.tolist(), strict=True)
@@ -81,15 +85,14 @@ def _real_images(batch: Batch) -> Tensor:
 
 
 class Adversary:
-    """Runs before each step: updates the discriminator, then the generator, and gives each batch
-    its fake images."""
+    """Updates the GAN before each of the detector's steps, and gives each batch its fakes."""
 
     def __init__(self, detector: GanDetector) -> None:
         self.detector = detector
-        device = detector.confidence_cut.device
-        self.networks = nn.ModuleList(_dcgan(detector.own.gan_width)).to(device)
+        self.networks = nn.ModuleList(_dcgan(detector.baselines.gan_width)).to(detector.device)
         self.optimizers = [
-            torch.optim.Adam(network.parameters(), 1e-3, (0.5, 0.999)) for network in self.networks
+            torch.optim.Adam(network.parameters(), lr=1e-3, betas=(0.5, 0.999))
+            for network in self.networks
         ]
 
     def state_dict(self) -> list[dict[str, Any]]:
@@ -101,7 +104,7 @@ class Adversary:
             adam.load_state_dict(state)
 
     def _update(self, index: int, loss: Tensor) -> None:
-        """The detector's weights get no gradient from it."""
+        """Takes one step of the generator or the discriminator. The detector gets no gradient."""
         weights = list(self.networks[index].parameters())
         for weight, grad in zip(weights, torch.autograd.grad(loss, weights), strict=True):
             weight.grad = all_reduce(grad.contiguous()) / world_size()
@@ -111,13 +114,19 @@ class Adversary:
         generator, discriminator = self.networks
         reals = torch.cat([_real_images(batch) for batch in batches])
         fakes = generator(torch.randn(len(reals), NOISE, 1, 1, device=reals.device))
-        caught = F.softplus(-discriminator(reals)) + F.softplus(discriminator(fakes.detach()))
-        self._update(1, caught.mean())
+        real_loss = F.softplus(-discriminator(reals))
+        discriminator_loss = (real_loss + F.softplus(discriminator(fakes.detach()))).mean()
+        self._update(DISCRIMINATOR, discriminator_loss)
 
-        counts = [-(-len(batch.images) // REALS_PER_FAKE) for batch in batches]
-        shares = fakes[: sum(counts)].split(counts)
-        fooling = F.softplus(-discriminator(fakes)).mean()  # the non-saturating loss
-        self._update(0, fooling + self.detector.fake_loss(shares[0], batches[0]))
+        counts = [math.ceil(len(batch.images) / REALS_PER_FAKE) for batch in batches]
+        fakes_by_batch = fakes[: sum(counts)].split(counts)
+        generator_loss = F.softplus(-discriminator(fakes)).mean()  # the non-saturating loss
+        uniformity = self.detector.fake_loss(fakes_by_batch[0], batches[0])
+        self._update(GENERATOR, generator_loss + uniformity)
 
-        batches = [b._replace(fakes=own.detach()) for b, own in zip(batches, shares, strict=True)]
-        return batches, {"watch/discriminator": caught.mean(), "watch/generator": fooling}
+        batches = [
+            batch._replace(fakes=batch_fakes.detach())
+            for batch, batch_fakes in zip(batches, fakes_by_batch, strict=True)
+        ]
+        watched = {"watch/discriminator": discriminator_loss, "watch/generator": generator_loss}
+        return batches, watched

@@ -22,18 +22,19 @@ FIRST_TAG, FIRST_REGION = 1000, 2000
 
 
 def region_losses(student: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
-    """L_1 and L_irm, unweighted, of (R, E) embeddings."""
+    """Returns RKD's point-wise loss L_1 and its relation loss L_irm, of (R, E) embeddings."""
     with in_float32(student):
         s, c = (F.normalize(x.float(), dim=1) for x in (student, teacher))
         relations = [F.normalize(x @ x.T, p=1, dim=1) for x in (s, c)]
     return (s - c).abs().sum() / max(s.numel(), 1), (relations[0] - relations[1]).square().sum()
 
 
-def tag_loss(logits: Tensor, tags: Tensor, images: Tensor, count: int) -> Tensor:
-    """Summed over the classes; the mean over an image's tags, and then over `count` images."""
-    wanted = F.one_hot(tags, logits.shape[1]).float()
-    each = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").sum(1)
-    return (each / (images[:, None] == images).sum(1)).sum() / count
+def tag_loss(logits: Tensor, tags: Tensor, images: Tensor, num_images: int) -> Tensor:
+    """Returns PIS's loss: a sum over classes, averaged over each image's tags and the images."""
+    targets = F.one_hot(tags, logits.shape[1]).float()
+    losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
+    tags_in_image = (images[:, None] == images).sum(1)
+    return (losses / tags_in_image).sum() / num_images
 
 
 def _two_layers(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
@@ -41,14 +42,18 @@ def _two_layers(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 
 
 def _rois(targets: Targets, first: int, end: float) -> tuple[Tensor, Tensor]:
-    """The targets whose labels lie in a range, as RoIs, and their labels less `first`."""
+    """Returns the targets whose labels lie in a range, as RoIs, and their labels less `first`."""
     chosen = targets.valid & (targets.labels >= first) & (targets.labels < end)
-    rois = torch.cat([chosen.nonzero()[:, :1], targets.boxes[chosen]], 1)
-    return rois, targets.labels[chosen] - first
+    images, picks = chosen.nonzero().unbind(1)
+    rois = torch.cat([images[:, None], targets.boxes[images, picks]], 1)
+    return rois, targets.labels[images, picks] - first
 
 
 class OCA(C4):
-    """`classes` has three tasks: the base classes, the novel ones, and those of tags alone."""
+    """Classifies a RoI by the cosine between its embedding and each class's vector.
+
+    `classes` has three tasks: the base classes, the novel ones, and those that only tags name.
+    """
 
     vectors: Tensor  # t_k, (K, E)
 
@@ -57,11 +62,11 @@ class OCA(C4):
         config: RcnnConfig,
         classes: ClassSplit,
         vectors: Tensor,
-        own: VocabularyConfig,
+        vocabulary: VocabularyConfig,
         sr_vae: tuple[UncertaintyConfig, SrVaeConfig] | None,
     ) -> None:
         super().__init__(config, classes.known(2), sr_vae)
-        self.own, self.base = own, classes.known(1)
+        self.vocabulary, self.base = vocabulary, classes.known(1)
         hidden, width = self.config.hidden, vectors.shape[1]
         self.register_buffer("vectors", F.normalize(vectors.float(), dim=1))
         self.region_embeddings = torch.zeros(0, width)  # no buffer, which DDP would send each step
@@ -75,7 +80,8 @@ class OCA(C4):
 
     @property
     def transferring(self) -> bool:
-        return self.stage == 3 and self.own.rkd and self.own.weight_transfer
+        """Whether the classifier is made from stage 2's frozen one, by weight transfer."""
+        return self.stage == 3 and self.vocabulary.rkd and self.vocabulary.weight_transfer
 
     def set_stage(self, stage: int) -> None:
         super().set_stage(stage)
@@ -84,10 +90,11 @@ class OCA(C4):
             part.requires_grad_(self.transferring)
 
     def use_vocabulary(self, vectors: Tensor) -> None:
+        """Replaces the classes with those whose (K, E) vectors are given."""
         self.vectors, self.classes = F.normalize(vectors.to(self.vectors), dim=1), len(vectors)
 
     def class_logits(self, features: Tensor) -> Tensor:
-        """(R, K): 50·cos(e, t_k)."""
+        """Returns the (R, K) logits 50·cos(e, t_k)."""
         if self.transferring:  # e = W_P·x + skip(x)
             transferred = self.transfer(self.projection.weight)
             embedded = F.linear(features, transferred) + self.skip(features)
@@ -97,19 +104,19 @@ class OCA(C4):
             return TEMPERATURE * F.normalize(embedded.float(), dim=1) @ self.vectors.T
 
     def classify(self, features: Tensor) -> Tensor:
-        """Background's column only keeps its place: nothing reads it."""
+        """Returns the scored classes' logits, and a column for background that nothing reads."""
         return F.pad(self.class_logits(features)[:, : self.classes], (0, 1))
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        # A class that had no example has no vector.
-        return logits[:, :-1].sigmoid() * (self.vectors[: self.classes].abs().sum(1) > 0)
+        has_vector = self.vectors[: self.classes].abs().sum(1) > 0  # false without an example
+        return logits[:, :-1].sigmoid() * has_vector
 
-    def ranks(self, logits: Tensor, probabilities: Tensor) -> Tensor:
+    def nms_scores(self, logits: Tensor, probabilities: Tensor) -> Tensor:
         return logits[:, :-1]  # their sigmoids round to 1, and would tie
 
     def class_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        wanted = (labels[:, None] == torch.arange(self.base, device=labels.device)).float()
-        loss = F.binary_cross_entropy_with_logits(logits[:, : self.base], wanted, reduction="sum")
+        targets = (labels[:, None] == torch.arange(self.base, device=labels.device)).float()
+        loss = F.binary_cross_entropy_with_logits(logits[:, : self.base], targets, reduction="sum")
         return loss / max(len(labels), 1)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
@@ -117,17 +124,18 @@ class OCA(C4):
         if batch.captioned:
             maps = self.enhanced_maps(batch)
             rois, tags = _rois(targets, FIRST_TAG, FIRST_REGION)
-            logits = self.class_logits(self.box_head(self.pool(maps, rois))[1])
+            logits = self.class_logits(self.roi_features(maps, rois))
             loss = tag_loss(logits, tags, rois[:, 0], len(batch.images))
-            losses = {"pis": self.own.pis_weight * loss}
+            losses = {"pis": self.vocabulary.pis_weight * loss}
         else:
-            boxes = targets._replace(valid=targets.valid & (targets.labels < self.base))
-            run = self.training_pass(batch._replace(targets=boxes))
-            maps, losses = run.enhanced, self.detection_losses(run, batch.progress, self.base)
-        if self.stage > 1 and self.own.rkd:
+            base_targets = targets._replace(valid=targets.valid & (targets.labels < self.base))
+            outputs = self.training_pass(batch._replace(targets=base_targets))
+            maps = outputs.enhanced
+            losses = self.detection_losses(outputs, batch.progress, self.base)
+        if self.stage > 1 and self.vocabulary.rkd:
             rois, rows = _rois(targets, FIRST_REGION, torch.inf)
-            embedded = self.projection(self.box_head(self.pool(maps, rois))[1])
+            embedded = self.projection(self.roi_features(maps, rois))
             point, relation = region_losses(embedded, self.region_embeddings[rows])
-            losses["rkd_l1"] = self.own.rkd_weight * point
-            losses["rkd_irm"] = self.own.rkd_weight * relation
+            losses["rkd_l1"] = self.vocabulary.rkd_weight * point
+            losses["rkd_irm"] = self.vocabulary.rkd_weight * relation
         return losses

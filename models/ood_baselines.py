@@ -1,4 +1,4 @@
-"""Two baselines that train their own detector: Generalized ODIN and CSI. R RoIs, D features."""
+"""Two baselines that change the detector's training: Generalized ODIN and CSI."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ JITTER, TEMPERATURE, PROJECTION = 0.1, 0.5, 128
 
 
 class DecomposedClassifier(nn.Module):
-    """DeConf-C (Hsu et al., 2020): logit_k = h_k / g, with h a cosine."""
+    """Computes DeConf-C's logits h_k / g, where h is a cosine (Hsu et al., 2020)."""
 
     def __init__(self, width: int, columns: int) -> None:
         super().__init__()
@@ -35,13 +35,14 @@ class DecomposedClassifier(nn.Module):
             raw = self.norm(raw)
         else:  # written out, since the layer cannot be exported for any number of rows
             mean, variance = map(self.norm.get_buffer, ("running_mean", "running_var"))
-            raw = (raw - mean) * (
-                variance + self.norm.eps
-            ).rsqrt() * self.norm.weight + self.norm.bias
+            normalised = (raw - mean) * (variance + self.norm.eps).rsqrt()
+            raw = normalised * self.norm.weight + self.norm.bias
         return self.cosines(features) / raw.sigmoid().clamp(min=1e-3)
 
 
 class GeneralizedODIN(FasterRCNN):
+    """Trains with a decomposed classifier, and scores a detection by its highest cosine."""
+
     classifier: DecomposedClassifier
 
     def __init__(self, config: RcnnConfig, classes: int) -> None:
@@ -49,17 +50,18 @@ class GeneralizedODIN(FasterRCNN):
         self.classifier = DecomposedClassifier(config.hidden, classes + 1)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
+        """Puts the class weights in a group without weight decay, as the authors do."""
         weight, groups = self.classifier.weight, super().parameter_groups()
         for group in groups:
             group["params"] = [p for p in group["params"] if p is not weight]
         return [*groups, {"params": [weight], "rate": "main", "clip": False, "weight_decay": 0}]
 
-    def ood_score(self, found: RoIDetections, name: OodScore) -> Tensor:
-        return self.classifier.cosines(found.layers[-1])[:, :-1].amax(1)
+    def ood_score(self, detections: RoIDetections, name: OodScore) -> Tensor:
+        return self.classifier.cosines(detections.features)[:, :-1].amax(1)
 
 
 def contrastive_loss(first: Tensor, second: Tensor) -> Tensor:
-    """NT-Xent. A row's one positive is the same row of the other view."""
+    """Returns the NT-Xent loss. A row's one positive is the same row of the other view."""
     views = F.normalize(torch.cat([first, second]).float(), dim=1)
     with in_float32(views):
         similarities = views @ views.T / TEMPERATURE
@@ -69,30 +71,37 @@ def contrastive_loss(first: Tensor, second: Tensor) -> Tensor:
 
 
 class CSI(FasterRCNN):
-    """Tack et al., 2020. It turns pooled maps, not images, which saves seven backbone passes."""
+    """Trains with the rotation and contrastive losses of Tack et al., 2020.
 
-    def __init__(self, config: RcnnConfig, classes: int, own: BaselineConfig) -> None:
+    It rotates pooled features in place of images, which saves seven backbone passes.
+    """
+
+    def __init__(self, config: RcnnConfig, classes: int, baselines: BaselineConfig) -> None:
         super().__init__(config, classes, ["csi"])
-        self.weight = own.csi_weight
+        self.weight = baselines.csi_weight
         self.rotation = nn.Linear(config.hidden, 4)
         self.projection = MLP(config.hidden, config.hidden, PROJECTION)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        run, slots = self.training_pass(batch), batch.targets.valid.nonzero()
-        order = torch.randperm(len(slots), device=slots.device)
-        images, picks = slots[order[: BOXES_PER_IMAGE * len(batch.images)]].repeat(2, 1).unbind(1)
-        boxes = batch.targets.boxes[images, picks]  # (2n, 4): every box once for each view
-        reach = JITTER * (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
-        boxes = boxes + reach * (2 * torch.rand_like(boxes) - 1)
-        pooled = self.pool(run.enhanced, torch.cat([images[:, None], boxes], 1))
-        flipped = torch.rand(len(pooled), 1, 1, 1, device=pooled.device) < 0.5
-        pooled = torch.where(flipped, pooled.flip(3), pooled)
-        turned = torch.stack([pooled.rot90(turns, (2, 3)) for turns in range(4)], 1).flatten(0, 1)
-        _, features = self.box_head(turned)
+        outputs = self.training_pass(batch)
+        pooled = self.two_views(batch, outputs.enhanced)
+        rotated = torch.stack([pooled.rot90(turns, (2, 3)) for turns in range(4)], 1).flatten(0, 1)
+        _, features = self.box_head(rotated)
         turns = torch.arange(4, device=features.device).repeat(len(pooled))
         rotation = F.cross_entropy(self.rotation(features).float(), turns, reduction="sum")
-        return run.losses | {
-            "rotation": self.weight * rotation / max(len(turns), 1),
-            "contrastive": self.weight
-            * contrastive_loss(*self.projection(features).tensor_split(2)),
-        }
+        rotation = self.weight * rotation / max(len(turns), 1)
+        contrastive = self.weight * contrastive_loss(*self.projection(features).tensor_split(2))
+        return outputs.losses | {"rotation": rotation, "contrastive": contrastive}
+
+    def two_views(self, batch: Batch, maps: list[Tensor]) -> Tensor:
+        """Pools n random ground-truth boxes twice, jittered and flipped, to (2n, C, p, p)."""
+        objects = batch.targets.valid.nonzero()
+        order = torch.randperm(len(objects), device=objects.device)
+        objects = objects[order[: BOXES_PER_IMAGE * len(batch.images)]]
+        images, picks = objects.repeat(2, 1).unbind(1)
+        boxes = batch.targets.boxes[images, picks]
+        max_shift = JITTER * (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
+        boxes = boxes + max_shift * (2 * torch.rand_like(boxes) - 1)
+        pooled = self.pool(maps, torch.cat([images[:, None], boxes], 1))
+        flipped = torch.rand(len(pooled), 1, 1, 1, device=pooled.device) < 0.5
+        return torch.where(flipped, pooled.flip(3), pooled)

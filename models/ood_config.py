@@ -39,6 +39,10 @@ class RcnnConfig(ProposalConfig):
         require_positive(self, "proposals train_proposals anchor_octaves box_weight")
         require_fraction(self, "foreground_share nms_iou")
 
+    @property
+    def is_pretrained(self) -> bool:
+        return self.backbone_weights.lower() != "none"
+
 
 @dataclass(frozen=True)
 class SrVaeConfig:

@@ -13,7 +13,7 @@ from models.faster_rcnn import FasterRCNN
 from models.layers import in_float32
 from models.novelty import ClassDistance, box_embedding
 from models.ood_config import OodScore, RcnnConfig
-from models.regions import pool_regions
+from models.regions import pool_rois
 from models.two_stage import RoIDetections, energy_score
 from util.batch import Batch
 from util.distributed import all_reduce
@@ -182,12 +182,12 @@ class PlainDetector(FasterRCNN):
     def safe_features(self, intermediates: Sequence[Tensor], rois: Tensor) -> Tensor:
         """(N, D): each shortcut's mean over the box."""
         maps = zip(intermediates, self.backbone.intermediates, strict=True)
-        return torch.cat([pool_regions([x], rois, s, 1).flatten(1) for x, (_, s) in maps], 1)
+        return torch.cat([pool_rois([x], rois, s, 1).flatten(1) for x, (_, s) in maps], 1)
 
     def backbone_features(self, found: RoIDetections) -> Tensor:
         """Ours: the backbone's last map in the box, at unit length. Unlike the box head, it has
         not been trained to drop all but the known classes."""
-        general = self.backbone.select_pretrained_features(found.stages, found.intermediates)
+        general = self.backbone.select_pretrained_features(found.backbone_maps, found.intermediates)
         boxes, images = found.rois[:, 1:] / self.backbone.pretrained_shape[1], found.rois[:, :1]
         each = (
             box_embedding(own, boxes) * (images == i)
@@ -202,7 +202,7 @@ class PlainDetector(FasterRCNN):
             losses = self.training_pass(batch._replace(images=pixels)).losses
             (grad,) = torch.autograd.grad(list(losses.values()), pixels)
         intermediates: list[Tensor] = []
-        self.stages(
+        self.backbone_maps(
             batch._replace(images=(pixels + FGSM_STEP * grad.sign()).clamp(0, 255)), intermediates
         )
         return intermediates

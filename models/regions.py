@@ -1,4 +1,7 @@
-"""What the two-stage detectors share: box coding, sampling, the pyramid and pooling from it."""
+"""What the two-stage detectors share: anchor matching, box coding, sampling, NMS and RoI pooling.
+
+A anchors, T ground-truth boxes, R RoIs; boxes are corners in pixels.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,97 +13,117 @@ from torchvision.ops import batched_nms, nms
 from models.roi_align import roi_align
 from util.box_ops import iou
 
-DELTA_SCALE = (0.1, 0.1, 0.2, 0.2)
-BOXES_AT_ONCE = 64
+DELTA_STD = (0.1, 0.2)  # of a box's shift and of its log size: Detectron2's weights 10 and 5
+MAX_LOG_SCALE = math.log(1000 / 16)
+BOXES_AT_ONCE = 64  # A reaches 270,000, so the (T, A) overlaps are computed in chunks
 
 
-def nearest_boxes(
-    anchors: Tensor, boxes: Tensor, favourite_iou: float, usable: Tensor | None = None
+def match_boxes(
+    anchors: Tensor, boxes: Tensor, low_quality_iou: float, usable: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """(A,) each: an anchor's best IoU with the (T, 4) boxes, that box's row, and whether it is some
-    box's best anchor, by `favourite_iou` or more. A few boxes at a time: A reaches 270,000."""
-    parts = []
+    """Returns each anchor's best IoU, its matched box, and whether it is a low-quality match.
+
+    All three are (A,). A low-quality match is some box's best anchor, with an IoU of at least
+    `low_quality_iou`. Anchors outside the mask `usable` overlap nothing.
+    """
+    chunks = []
     for start in range(0, len(boxes), BOXES_AT_ONCE):
         overlaps = iou(boxes[start : start + BOXES_AT_ONCE, None], anchors)
-        overlaps = overlaps if usable is None else overlaps * usable
-        best, nearest = overlaps.max(0)
-        favourite = (overlaps >= overlaps.amax(1, keepdim=True).clamp(min=favourite_iou)).any(0)
-        parts.append((best, nearest + start, favourite))
-    bests, nearests, favourites = map(torch.stack, zip(*parts, strict=True))
-    best, part = bests.max(0)
-    return best, nearests.gather(0, part[None])[0], favourites.any(0)
+        if usable is not None:
+            overlaps = overlaps * usable
+        best_iou, matched = overlaps.max(0)
+        best_of_box = overlaps.amax(1, keepdim=True).clamp(min=low_quality_iou)
+        chunks.append((best_iou, matched + start, (overlaps >= best_of_box).any(0)))
+    ious, matches, low_quality_matches = map(torch.stack, zip(*chunks, strict=True))
+    best_iou, best_chunk = ious.max(0)
+    return best_iou, matches.gather(0, best_chunk[None])[0], low_quality_matches.any(0)
 
 
-def encode(regions: Tensor, boxes: Tensor, scale: Sequence[float] = DELTA_SCALE) -> Tensor:
-    size, box_size = regions[:, 2:] - regions[:, :2], boxes[:, 2:] - boxes[:, :2]
-    shift = (boxes[:, :2] + box_size / 2 - regions[:, :2] - size / 2) / size
-    return torch.cat([shift, (box_size / size).log()], 1) / regions.new_tensor(scale)
+def encode(proposals: Tensor, boxes: Tensor, std: tuple[float, float] = DELTA_STD) -> Tensor:
+    """Returns the (R, 4) regression deltas that turn `proposals` into `boxes`."""
+    size, box_size = proposals[:, 2:] - proposals[:, :2], boxes[:, 2:] - boxes[:, :2]
+    shift = (boxes[:, :2] + box_size / 2 - proposals[:, :2] - size / 2) / size
+    return torch.cat([shift / std[0], (box_size / size).log() / std[1]], 1)
 
 
-def decode(regions: Tensor, deltas: Tensor, scale: Sequence[float] = DELTA_SCALE) -> Tensor:
-    shift, growth = (deltas * regions.new_tensor(scale)).chunk(2, -1)
-    size = regions[..., 2:] - regions[..., :2]
-    centre = regions[..., :2] + size * (0.5 + shift)
-    half = size * growth.clamp(max=math.log(1000 / 16)).exp() / 2
+def decode(proposals: Tensor, deltas: Tensor, std: tuple[float, float] = DELTA_STD) -> Tensor:
+    """Returns the boxes that the regression `deltas` make of `proposals`."""
+    shift, log_scale = deltas[..., :2] * std[0], deltas[..., 2:] * std[1]
+    size = proposals[..., 2:] - proposals[..., :2]
+    centre = proposals[..., :2] + size * (0.5 + shift)
+    half = size * log_scale.clamp(max=MAX_LOG_SCALE).exp() / 2
     return torch.cat([centre - half, centre + half], -1)
 
 
-def has_area(boxes: Tensor) -> Tensor:
-    """False for NaN too."""
+def clip_boxes(boxes: Tensor, sizes: Tensor) -> Tensor:
+    """Clips each row of (B, N, 4) boxes to its image, whose width and height are in (B, 2)."""
+    return boxes.clamp(min=0).minimum(sizes.repeat(1, 2)[:, None])
+
+
+def nonempty(boxes: Tensor) -> Tensor:
+    """Returns a mask of the boxes that have an area. A box with a NaN has none."""
     return (boxes[..., 2:] > boxes[..., :2]).all(-1)
 
 
-def draw(allowed: Tensor, count: Tensor | int, most: int) -> Tensor:
-    """A mask of up to `count` (at most `most`) random entries from each row of the mask."""
-    keys = torch.rand(allowed.shape, device=allowed.device) + allowed
-    picks = keys.topk(min(most, allowed.shape[1])).indices
-    wanted = (torch.arange(picks.shape[1], device=allowed.device) < count).expand_as(picks)
-    return torch.zeros_like(allowed).scatter(1, picks, wanted) & allowed
+def subsample(mask: Tensor, count: Tensor | int, max_count: int) -> Tensor:
+    """Keeps up to `count` random entries in each row of a mask.
+
+    `max_count` bounds `count` on the host, so that the device is not waited for.
+    """
+    keys = torch.rand(mask.shape, device=mask.device) + mask
+    picks = keys.topk(min(max_count, mask.shape[1])).indices
+    kept = (torch.arange(picks.shape[1], device=mask.device) < count).expand_as(picks)
+    return torch.zeros_like(mask).scatter(1, picks, kept) & mask
 
 
-def sample(positive: Tensor, negative: Tensor, size: int, most: int) -> tuple[Tensor, Tensor]:
-    """Up to `most` positives from each image, and negatives to make up `size`."""
-    positive = draw(positive, most, most)
-    return positive, draw(negative & ~positive, size - positive.sum(1, keepdim=True), size)
+def sample(
+    positive: Tensor, negative: Tensor, size: int, max_positives: int
+) -> tuple[Tensor, Tensor]:
+    """Samples up to `max_positives` positives in each image, and negatives to make up `size`."""
+    positive = subsample(positive, max_positives, max_positives)
+    num_negatives = size - positive.sum(1, keepdim=True)
+    return positive, subsample(negative & ~positive, num_negatives, size)
 
 
 def batched_nms_topk(
-    boxes: Tensor, scores: Tensor, groups: Tensor, max_iou: float, most: int
+    boxes: Tensor, scores: Tensor, groups: Tensor, iou_threshold: float, topk: int
 ) -> Tensor:
-    """The rows that NMS within each group keeps, best first."""
+    """Returns the indices of the `topk` best boxes that NMS within each group keeps."""
     if torch.onnx.is_in_onnx_export():  # batched_nms branches on the number of boxes
         extent = torch.cat([boxes.flatten(), boxes.new_zeros(1)]).max() + 1
-        kept: Tensor = nms(boxes + extent * groups[:, None], scores, max_iou)
-        kept = kept[torch.ones_like(kept).cumsum(0) <= most]
-        torch._check(kept.shape[0] <= most)
+        kept: Tensor = nms(boxes + extent * groups[:, None], scores, iou_threshold)
+        kept = kept[torch.ones_like(kept).cumsum(0) <= topk]
+        torch._check(kept.shape[0] <= topk)
         return kept
-    kept = batched_nms(boxes, scores, groups, max_iou)
-    return kept[:most]
+    kept = batched_nms(boxes, scores, groups, iou_threshold)
+    return kept[:topk]
 
 
 def with_coarser_levels(maps: Sequence[Tensor], levels: int) -> list[Tensor]:
-    """The pyramid's levels beyond the backbone's (P6) take every second cell of the one before."""
+    """Extends a pyramid to `levels` maps. Each new one (P6) subsamples the one before by 2."""
     maps = list(maps)
     while len(maps) < levels:
         maps.append(maps[-1][:, :, ::2, ::2])
     return maps
 
 
-def cell_corners(features: Tensor, stride: int) -> Tensor:
-    """(h·w, 4): x, y, x, y of each cell, to which an anchor's extent is added."""
+def grid_offsets(features: Tensor, stride: int) -> Tensor:
+    """Returns each cell's position in the image as x, y, x, y, in an (h·w, 4) tensor."""
     rows, columns = (torch.arange(n, device=features.device) for n in features.shape[2:])
     return stride * torch.cartesian_prod(rows, columns).flip(1).repeat(1, 2)
 
 
-def pool_regions(maps: Sequence[Tensor], rois: Tensor, finest_stride: int, size: int) -> Tensor:
-    """(R, C, size, size) by aligned RoIAlign, for (R, 5) image indices and corners. Each RoI reads
-    the level on which it is 14 to 28 cells wide."""
+def pool_rois(maps: Sequence[Tensor], rois: Tensor, finest_stride: int, size: int) -> Tensor:
+    """Pools (R, 5) RoIs, each an image index and a box, to (R, C, size, size) by RoIAlign.
+
+    Each RoI reads the pyramid level on which it is 14 to 28 cells wide.
+    """
     if len(maps) == 1:
         return roi_align(maps[0], rois, size, finest_stride)
     side = (rois[:, 3:] - rois[:, 1:3]).clamp(min=1e-3).prod(1).sqrt()
     levels = (side / (14 * finest_stride)).log2().floor().clamp(0, len(maps) - 1)
     pooled = maps[0].new_zeros(rois.shape[0], size, size, maps[0].shape[1]).permute(0, 3, 1, 2)
     for level, features in enumerate(maps):
-        here = (levels == level).nonzero()[:, 0]
-        pooled[here] = roi_align(features, rois[here], size, finest_stride << level)
+        rows = (levels == level).nonzero()[:, 0]
+        pooled[rows] = roi_align(features, rois[rows], size, finest_stride << level)
     return pooled

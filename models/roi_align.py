@@ -16,26 +16,26 @@ from models.layers import runs_on_cpu
 
 
 def _axis_weights(low: Tensor, high: Tensor, bins: int, cells: int) -> tuple[Tensor, Tensor]:
-    """(R, p, n) each: the cells that a bin reads along one axis, and their weights."""
+    """Returns the cells that each bin reads along one axis, and their weights, as (R, p, n)."""
     step = ((high - low) / bins)[:, None, None]
     count = step.ceil()
     samples = torch.arange(max(1, int(count.max())))
-    places = low[:, None, None] + step * (
-        torch.arange(bins)[:, None] + (samples + 0.5) / count.clamp(min=1)
-    )
-    shares = ((samples < count) & (places >= -1) & (places <= cells)) / count.clamp(min=1)
-    places = places.clamp(0, cells - 1)
-    read = places[..., :1].floor() + torch.arange(len(samples) + 1)
-    weights = (1 - (places[..., None] - read[..., None, :]).abs()).relu() * shares[..., None]
-    return read.long(), weights.sum(-2)
+    offsets = torch.arange(bins)[:, None] + (samples + 0.5) / count.clamp(min=1)
+    positions = low[:, None, None] + step * offsets
+    inside = (samples < count) & (positions >= -1) & (positions <= cells)
+    sample_weights = inside / count.clamp(min=1)
+    positions = positions.clamp(0, cells - 1)
+    read = positions[..., :1].floor() + torch.arange(len(samples) + 1)
+    bilinear = (1 - (positions[..., None] - read[..., None, :]).abs()).relu()
+    return read.long(), (bilinear * sample_weights[..., None]).sum(-2)
 
 
 class _WeightedRows(torch.autograd.Function):
-    """Each bin's weighted sum of rows. The gradient is the same sum, by row in place of by bin."""
+    """Sums each bin's weighted rows. The gradient is the same sum, by row in place of by bin."""
 
     @staticmethod
-    def _sums(table: Tensor, rows: Tensor, weights: Tensor, owners: Tensor, count: int) -> Tensor:
-        starts = torch.searchsorted(owners, torch.arange(count))
+    def _sums(table: Tensor, rows: Tensor, weights: Tensor, bags: Tensor, count: int) -> Tensor:
+        starts = torch.searchsorted(bags, torch.arange(count))
         return F.embedding_bag(
             rows, table, starts, mode="sum", per_sample_weights=weights.to(table)
         )
@@ -57,20 +57,21 @@ class _WeightedRows(torch.autograd.Function):
 
 
 def roi_align(features: Tensor, rois: Tensor, size: int, stride: int) -> Tensor:
-    """(R, C, size, size), for (R, 5) image indices and corners in pixels."""
+    """Pools (R, 5) RoIs, each an image index and a box in pixels, to (R, C, size, size)."""
     if not runs_on_cpu(features) or not len(rois):
-        pooled = torchvision.ops.roi_align(features.float(), rois, size, 1 / stride, 0, True)
+        pooled = torchvision.ops.roi_align(
+            features.float(), rois, size, 1 / stride, sampling_ratio=0, aligned=True
+        )
         return pooled.to(features.dtype)  # type: ignore[no-any-return]
     _, channels, height, width = features.shape
     left, top, right, bottom = (rois[:, 1:].float() / stride - 0.5).unbind(1)
-    rows, down = _axis_weights(top, bottom, size, height)
-    columns, along = _axis_weights(left, right, size, width)
-    weights = (down[:, :, None, :, None] * along[:, None, :, None]).flatten()
+    rows, y_weights = _axis_weights(top, bottom, size, height)
+    columns, x_weights = _axis_weights(left, right, size, width)
+    weights = (y_weights[:, :, None, :, None] * x_weights[:, None, :, None]).flatten()
     rows = (rois[:, :1, None].long() * height + rows) * width
     cells = (rows[:, :, None, :, None] + columns[:, None, :, None]).flatten()
     (used,) = weights.nonzero().unbind(1)
-    bins, table = used // (down.shape[2] * along.shape[2]), features.permute(0, 2, 3, 1)
-    sums: Tensor = _WeightedRows.apply(
-        table.reshape(-1, channels), cells[used], weights[used], bins, len(rois) * size**2
-    )
+    bins = used // (y_weights.shape[2] * x_weights.shape[2])
+    table = features.permute(0, 2, 3, 1).reshape(-1, channels)
+    sums: Tensor = _WeightedRows.apply(table, cells[used], weights[used], bins, len(rois) * size**2)
     return sums.view(-1, size, size, channels).permute(0, 3, 1, 2)

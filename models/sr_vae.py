@@ -12,7 +12,7 @@ from models.faster_rcnn import FasterRCNN
 from models.layers import Linear, by_rows
 from models.ood_config import RcnnConfig, SrVaeConfig, UncertaintyConfig
 from models.two_stage import RoIOutputs, TwoStage, energy_score
-from models.vos import UncertaintyLoss, watched_scores
+from models.vos import UncertaintyLoss, mean_scores
 from util.batch import Batch
 
 LOG_QUARTER = (  # Eq. 1: the top left of the symmetric 9 x 9 Laplacian of Gaussian
@@ -23,23 +23,27 @@ LOG_QUARTER = (  # Eq. 1: the top left of the symmetric 9 x 9 Laplacian of Gauss
     (2, 5, 0, -24, -40),
 )
 LOG_GAIN = 128  # G multiplies noise by 72. A power of two keeps its sum at 0 in 16 bits
-MAKE_ID, MAKE_OOD = (1.0, 0.0), (0.0, 1.0)
+MAKE_ID, MAKE_OOD = 0, 1  # the generator's labels
 LOSS_CELLS = 4096  # of each image and level, on which the generator's losses are estimated
 
 
 def _deviation(x: Tensor) -> Tensor:
-    """exp(σ), within (0.018, 1): unbounded, it overflows or falls to nothing."""
+    """Returns exp(σ), kept within (0.018, 1): unbounded, it overflows or falls to 0."""
     return (2 * x.float().tanh() - 2).exp()
 
 
-def _start_at(layer: nn.Linear | nn.Conv2d, diagonal: float) -> None:
+def _init_diagonal(layer: nn.Linear | nn.Conv2d, diagonal: float) -> None:
+    """Sets a layer's weights to `diagonal` times the identity, and its bias to 0."""
     with torch.no_grad():
         layer.weight.copy_(diagonal * torch.eye(*layer.weight.shape[:2]).view_as(layer.weight))
         layer.get_parameter("bias").zero_()
 
 
 class StructureEnhancement(nn.Module):
-    """A. It starts as the identity, so a trained detector can take it."""
+    """Part A joins a map with its Laplacian-of-Gaussian response.
+
+    It starts as the identity, so a trained detector can take it.
+    """
 
     kernel: Tensor
 
@@ -49,30 +53,31 @@ class StructureEnhancement(nn.Module):
         kernel = torch.tensor(LOG_QUARTER)[mirror][:, mirror] / LOG_GAIN
         self.register_buffer("kernel", kernel.repeat(channels, 1, 1, 1), persistent=False)
         self.psi = nn.Conv2d(2 * channels, channels, 1)
-        _start_at(self.psi, 1)
+        _init_diagonal(self.psi, 1)
 
     def response(self, features: Tensor) -> Tensor:
+        """Returns F * G, each channel filtered by the Laplacian of Gaussian."""
         return F.conv2d(features, self.kernel, padding=4, groups=len(self.kernel))
 
     def forward(self, features: Tensor) -> Tensor:
-        """Eq. 2: E = Ψ([F, F * G]), without the concatenated copy."""
-        own, structure = self.psi.weight.chunk(2, 1)
-        enhanced = F.conv2d(features, own, self.psi.bias)
-        return enhanced.add_(F.conv2d(self.response(features), structure))
+        """Returns E = Ψ([F, F * G]) of Eq. 2, without making the concatenated copy."""
+        feature_weight, response_weight = self.psi.weight.chunk(2, 1)
+        enhanced = F.conv2d(features, feature_weight, self.psi.bias)
+        return enhanced.add_(F.conv2d(self.response(features), response_weight))
 
 
 class RecurrentVAE(nn.Module):
-    """B. H_t starts as the RoI's features with a little noise."""
+    """Part B augments RoI features in T steps. At first, each step only adds a little noise."""
 
     def __init__(self, width: int, steps: int) -> None:
         super().__init__()
         self.steps = steps
         self.phi_mu, self.phi_sigma, self.theta = (Linear(width, width) for _ in range(3))
         for layer, diagonal in ((self.phi_mu, 1), (self.phi_sigma, 0), (self.theta, 1)):
-            _start_at(layer, diagonal)
+            _init_diagonal(layer, diagonal)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """H_1 to H_T as (T, R, D), their KL loss, and the mean of exp(σ)."""
+        """Returns H_1 to H_T as (T, R, D), their KL loss, and the mean of exp(σ)."""
         states, deviations = [features], []
         for _ in range(self.steps):  # Eq. 3
             deviation = _deviation(self.phi_sigma(states[-1]))
@@ -86,34 +91,42 @@ class RecurrentVAE(nn.Module):
 
 
 def _standardise(cells: Tensor) -> Tensor:
-    """Each image's and channel's values, over (B, cells, C)."""
+    """Gives each image and channel of (B, h·w, C) cells a mean of 0 and a variance of 1."""
     as_map = cells.float()[:, None].permute(0, 3, 1, 2)
     # Not F.group_norm, which refuses a map of one cell.
     return torch.group_norm(as_map, cells.shape[2]).permute(0, 2, 3, 1)[:, 0]
 
 
 def _cells(features: Tensor) -> Tensor:
+    """Returns a map's cells as (B, h·w, C), detached."""
     return features.detach().permute(0, 2, 3, 1).flatten(1, 2)
 
 
 class CycleVAE(nn.Module):
-    """C. Every layer is 1 x 1, so it works on rows of cells. It gives the maps no gradient."""
+    """Part C generates a virtual OOD map from an in-distribution one.
+
+    Every layer is 1 x 1, so it works on rows of cells. It gives the maps no gradient.
+    """
 
     def __init__(self, channels: int, distance: float) -> None:
         super().__init__()
         self.distance = distance
         # Not the identity: from there it never leaves, and its outliers would be mere copies.
         self.w_mu, self.w_sigma = Linear(channels + 2, channels), Linear(channels + 2, channels)
-        _start_at(self.w_sigma, 0)
+        _init_diagonal(self.w_sigma, 0)
         self.decoder = nn.Sequential(
             Linear(channels, channels), nn.ReLU(), Linear(channels, channels)
         )
 
-    def generate(self, cells: Tensor, label: tuple[float, float]) -> Tensor:
-        """Eq. 5. Standardising stops it from meeting δ by a shift or a rescale."""
+    def generate(self, cells: Tensor, label: int) -> Tensor:
+        """Returns the cells that Eq. 5 generates for a label, standardised.
+
+        Standardising stops the generator from meeting δ by a shift or a rescale.
+        """
+        one_hot = torch.eye(2, dtype=cells.dtype, device=cells.device)[label]
 
         def decode(cells: Tensor) -> Tensor:
-            labelled = torch.cat([cells, cells.new_tensor(label).expand(*cells.shape[:2], 2)], -1)
+            labelled = torch.cat([cells, one_hot.expand(*cells.shape[:2], 2)], -1)
             deviation = _deviation(self.w_sigma(labelled))
             latent = torch.addcmul(self.w_mu(labelled), torch.randn_like(deviation), deviation)
             return torch.add(latent, self.decoder(latent))
@@ -121,7 +134,7 @@ class CycleVAE(nn.Module):
         return _standardise(by_rows(decode, cells))
 
     def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """L_dis, L_cycle and the distance d, each averaged over the levels."""
+        """Returns L_dis, L_cycle and the distance d, each averaged over the levels."""
         terms = []
         for cells in map(_cells, maps):
             if cells.shape[1] > LOSS_CELLS:
@@ -138,7 +151,7 @@ class CycleVAE(nn.Module):
 
     @torch.no_grad()
     def outlier_map(self, features: Tensor) -> Tensor:
-        """O, with the map's own statistics."""
+        """Returns the virtual OOD map O, with the input's mean and deviation in each channel."""
         cells = _cells(features).float()
         mean, inlier = cells.mean(1, keepdim=True), _standardise(cells)
         deviation = (cells * inlier).mean(1, keepdim=True)
@@ -147,76 +160,84 @@ class CycleVAE(nn.Module):
 
 
 class Plugin(nn.Module):
-    """The three parts together, for a host whose `enhance` calls this one's."""
+    """Holds the three parts and their losses, for a detector whose `enhance` calls this one's."""
 
-    def __init__(self, host: RcnnConfig, uncertainty: UncertaintyConfig, own: SrVaeConfig) -> None:
+    def __init__(
+        self, host: RcnnConfig, uncertainty: UncertaintyConfig, config: SrVaeConfig
+    ) -> None:
         super().__init__()
-        self.own, self.uncertainty_config = own, uncertainty
-        self.structure = StructureEnhancement(host.width) if own.structure else None
-        self.recurrent = RecurrentVAE(host.hidden, own.recurrences) if own.recurrent else None
-        self.generator = CycleVAE(host.width, own.distance) if own.cycle else None
-        self.uncertainty = UncertaintyLoss().requires_grad_(own.cycle)
+        self.config, self.uncertainty_config = config, uncertainty
+        self.structure = StructureEnhancement(host.width) if config.structure else None
+        self.recurrent = RecurrentVAE(host.hidden, config.recurrences) if config.recurrent else None
+        self.generator = CycleVAE(host.width, config.distance) if config.cycle else None
+        self.uncertainty = UncertaintyLoss().requires_grad_(config.cycle)
 
     def enhance(self, maps: list[Tensor]) -> list[Tensor]:
-        return list(map(self.structure, maps)) if self.structure else maps
+        return [self.structure(features) for features in maps] if self.structure else maps
 
     def forward(
-        self, host: TwoStage, run: RoIOutputs, progress: float, known: int
+        self, host: TwoStage, outputs: RoIOutputs, progress: float, known: int
     ) -> dict[str, Tensor]:
-        """Eq. 8: L_in + λ·(L_dis + L_cycle) + τ·L_uncertainty. The first `known` classes have had
-        box labels."""
-        losses = dict(run.losses)
+        """Returns the terms of Eq. 8: L_in + λ·(L_dis + L_cycle) + τ·L_uncertainty.
+
+        The energy is taken over the first `known` classes, which have had box labels.
+        """
+        losses = dict(outputs.losses)
         if self.recurrent:
-            losses |= self.recurrent_losses(self.recurrent, host, run)
+            losses |= self.recurrent_losses(self.recurrent, host, outputs)
         if self.generator:
-            losses |= self.outlier_losses(self.generator, host, run, progress, known)
+            losses |= self.outlier_losses(self.generator, host, outputs, progress, known)
         return losses
 
     def recurrent_losses(
-        self, recurrent: RecurrentVAE, host: TwoStage, run: RoIOutputs
+        self, recurrent: RecurrentVAE, host: TwoStage, outputs: RoIOutputs
     ) -> dict[str, Tensor]:
-        """Eq. 4. The augmented features take half of the classification loss."""
-        augmented, kl, deviation = recurrent(run.features)
-        logits, labels = host.classify(augmented.flatten(0, 1)), run.labels.repeat(len(augmented))
-        loss = host.class_loss(logits, labels)
+        """Returns Eq. 4's KL loss, and gives the augmented features half of the class loss."""
+        augmented, kl, deviation = recurrent(outputs.features)
+        logits = host.classify(augmented.flatten(0, 1))
+        loss = host.class_loss(logits, outputs.labels.repeat(len(augmented)))
         return {
-            "class": run.losses["class"] / 2,
+            "class": outputs.losses["class"] / 2,
             "augmented_class": loss / 2,
-            "kl": self.own.kl_weight * kl,
+            "kl": self.config.kl_weight * kl,
             "watch/deviation": deviation,
         }
 
     def outlier_losses(
-        self, generator: CycleVAE, host: TwoStage, run: RoIOutputs, progress: float, known: int
+        self, generator: CycleVAE, host: TwoStage, outputs: RoIOutputs, progress: float, known: int
     ) -> dict[str, Tensor]:
-        dis = cycle = d = uncertainty = run.logits.new_zeros(())
-        foreground = run.foreground
-        inliers = energy_score(run.logits[foreground, :known])
+        """Returns the generator's losses and the uncertainty loss. Each is 0 until its start."""
+        dis = cycle = d = uncertainty = outputs.logits.new_zeros(())
+        foreground = outputs.foreground()
+        inliers = energy_score(outputs.logits[foreground, :known])
         outliers = inliers[:0]
-        if progress >= self.own.generator_start:
-            dis, cycle, d = generator(run.maps)
+        if progress >= self.config.generator_start:
+            dis, cycle, d = generator(outputs.maps)
         if progress >= self.uncertainty_config.uncertainty_start:
             with torch.no_grad():  # through A too, or the missing structure would give O away
-                maps = self.enhance([generator.outlier_map(features) for features in run.maps])
-                pooled = host.pool(maps, run.rois[foreground])
-            outliers = energy_score(host.classify(host.box_head(pooled)[1])[:, :known])
+                maps = self.enhance([generator.outlier_map(features) for features in outputs.maps])
+                pooled = host.pool(maps, outputs.rois[foreground])
+            _, features = host.box_head(pooled)
+            outliers = energy_score(host.classify(features)[:, :known])
             uncertainty = self.uncertainty(inliers, outliers)
         return {
-            "distance": self.own.generator_weight * dis,
-            "cycle": self.own.generator_weight * cycle,
+            "distance": self.config.generator_weight * dis,
+            "cycle": self.config.generator_weight * cycle,
             "uncertainty": self.uncertainty_config.uncertainty_weight * uncertainty,
             "watch/distance": d,
-        } | watched_scores(inliers, outliers)
+        } | mean_scores(inliers, outliers)
 
 
 class SRVAE(FasterRCNN):
+    """Trains Faster R-CNN with the three parts, and scores its detections by their energy."""
+
     find_unused_parameters = True
 
     def __init__(
-        self, config: RcnnConfig, classes: int, uncertainty: UncertaintyConfig, own: SrVaeConfig
+        self, config: RcnnConfig, classes: int, uncertainty: UncertaintyConfig, sr_vae: SrVaeConfig
     ) -> None:
         super().__init__(config, classes, ["sr_vae"])
-        self.plugin = Plugin(config, uncertainty, own)
+        self.plugin = Plugin(config, uncertainty, sr_vae)
 
     def enhance(self, maps: list[Tensor]) -> list[Tensor]:
         return self.plugin.enhance(maps)
@@ -225,8 +246,9 @@ class SRVAE(FasterRCNN):
         return self.plugin.forward(self, self.training_pass(batch), batch.progress, self.classes)
 
     def panels(self, batch: Batch) -> dict[str, Tensor]:
-        """(B, h, w) channel means of |F * G| and |O| on the finest level, for the figures."""
-        features, panels = self.feature_maps(self.stages(batch))[0], {}
+        """Returns the channel means of |F * G| and |O| on the finest level, as (B, h, w) each."""
+        features = self.feature_maps(self.backbone_maps(batch))[0]
+        panels = {}
         if self.plugin.structure:
             panels["structure map"] = self.plugin.structure.response(features)
         if self.plugin.generator:

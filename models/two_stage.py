@@ -1,5 +1,5 @@
-"""Faster R-CNN, less its backbone and heads: sampling, losses and detection as VOS's protocol sets
-them. It exposes its maps, RoI features and logits to the methods that extend it.
+"""Faster R-CNN without its backbone and heads: sampling, losses and detection as VOS's protocol
+sets them. It exposes its feature maps, RoI features and logits to the methods that extend it.
 
 B images, R RoIs, N detections, K classes, D features; background is column K, and boxes are corners
 in pixels.
@@ -15,9 +15,19 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from models.backbone import Backbone, Normalize, pad_to_multiple
+from models.cpu_state import CpuStateModule
 from models.layers import in_float32
 from models.ood_config import OodScore, RcnnConfig
-from models.regions import batched_nms_topk, decode, encode, has_area, pool_regions, sample
+from models.predictions import DisplayThresholds, Predictions
+from models.regions import (
+    batched_nms_topk,
+    clip_boxes,
+    decode,
+    encode,
+    nonempty,
+    pool_rois,
+    sample,
+)
 from models.rpn import RPN
 from util.batch import Batch
 from util.box_ops import iou
@@ -26,18 +36,18 @@ FOREGROUND_IOU, MIN_SCORE, TOP_DETECTIONS = 0.5, 0.05, 100
 
 
 class SampledRoIs(NamedTuple):
-    """The first stage's work in training: the maps, and the RoIs that it sampled."""
+    """Holds the first stage's results in training: the feature maps and the sampled RoIs."""
 
     maps: list[Tensor]  # F
     enhanced: list[Tensor]  # E, which the RPN and RoIAlign read
-    rois: Tensor  # (R, 5): the image's index, and corners
+    rois: Tensor  # (R, 5): the image's index, and the box
     labels: Tensor  # (R,)
-    offsets: Tensor  # (R, 4), to each RoI's true box; 0 for background
-    losses: dict[str, Tensor]
+    offsets: Tensor  # (R, 4), to each RoI's ground-truth box; 0 for background
+    losses: dict[str, Tensor]  # the RPN's
 
 
 class RoIOutputs(NamedTuple):
-    """A training pass, for the sampled RoIs."""
+    """Holds both stages' results in training, for the sampled RoIs."""
 
     maps: list[Tensor]
     enhanced: list[Tensor]
@@ -48,30 +58,38 @@ class RoIOutputs(NamedTuple):
     logits: Tensor  # (R, K + 1)
     losses: dict[str, Tensor]
 
-    @property
     def foreground(self) -> Tensor:
-        return self.labels < self.logits.shape[1] - 1
+        """Returns the indices of the RoIs that lie on an object. This waits for the device."""
+        background = self.logits.shape[1] - 1
+        return (self.labels < background).nonzero()[:, 0]
 
 
 class RoIDetections(NamedTuple):
-    """A batch's detections, image by image and best first, with all that a score may read."""
+    """Holds a batch's detections, image by image and best first, with all that a score may read."""
 
     rois: Tensor  # (N, 5): the image's index, and the refined box
-    scores: Tensor  # (N,)
+    scores: Tensor  # (N,), the probability of the label
     labels: Tensor  # (N,)
     confidence: Tensor  # (N,), the RoI's highest foreground probability
     logits: Tensor  # (N, K), without background
-    layers: list[Tensor]  # the pooled RoI (N, C, p, p), and both hidden layers' (N, D)
-    stages: list[Tensor]  # the backbone's maps
-    intermediates: list[Tensor]  # its shortcut convolutions' maps
+    pooled: Tensor  # (N, C, p, p), RoIAlign's output
+    hidden: Tensor  # (N, D), the box head's first layer
+    features: Tensor  # (N, D), its last layer, which the classifier reads
+    backbone_maps: list[Tensor]  # (B, C, h, w) each, finest first
+    intermediates: list[Tensor]  # the maps of the backbone's shortcut convolutions
+
+    @property
+    def layers(self) -> list[Tensor]:
+        return [self.pooled, self.hidden, self.features]
 
     def select(self, keep: Tensor) -> "RoIDetections":
-        rows: dict[str, Any] = {name: getattr(self, name)[keep] for name in self._fields[:5]}
-        return self._replace(layers=[layer[keep] for layer in self.layers], **rows)
+        """Returns the detections that a mask or a list of indices keeps."""
+        fields = self._asdict().items()
+        return self._replace(**{name: x[keep] for name, x in fields if isinstance(x, Tensor)})
 
 
 def energy_score(foreground_logits: Tensor) -> Tensor:
-    """S: minus the free energy, so that higher means more in-distribution."""
+    """Returns the negative free energy S = logsumexp(logits), which is high in distribution."""
     logits = foreground_logits.float()
     if torch.onnx.is_in_onnx_export():  # logsumexp branches on the number of detections
         return logits[:, 0] - logits.log_softmax(-1)[:, 0]
@@ -79,175 +97,244 @@ def energy_score(foreground_logits: Tensor) -> Tensor:
 
 
 def boxes_to_rois(boxes: Sequence[Tensor]) -> Tensor:
-    """Each image's (n, 4) boxes as (R, 5) RoIs."""
-    return torch.cat([F.pad(own, (1, 0), value=image) for image, own in enumerate(boxes)])
+    """Joins each image's (n, 4) boxes into (R, 5) RoIs, with the image's index in front."""
+    rois = [F.pad(image_boxes, (1, 0), value=image) for image, image_boxes in enumerate(boxes)]
+    return torch.cat(rois)
 
 
-def output_layer(inputs: int, outputs: int, deviation: float) -> nn.Linear:
+def output_layer(inputs: int, outputs: int, std: float) -> nn.Linear:
     layer = nn.Linear(inputs, outputs)
-    nn.init.normal_(layer.weight, std=deviation)
+    nn.init.normal_(layer.weight, std=std)
     nn.init.zeros_(layer.bias)
     return layer
 
 
-class TwoStage(nn.Module):
-    """A subclass gives `feature_maps`, `box_head`, and a `classifier` and `regressor`."""
+class TwoStage(CpuStateModule):
+    """Detects in two stages. A subclass gives `feature_maps`, `box_head` and both output layers."""
 
     classifier: nn.Module
     regressor: nn.Module
-    confidence_cut: Tensor
-    score_cuts: Tensor
+    cpu_state = ("confidence_cut", "score_cuts")
 
     def __init__(
         self, config: RcnnConfig, backbone: Backbone, classes: int, score_names: Sequence[OodScore]
     ) -> None:
         super().__init__()
-        self.config, self.classes, self.score_names = config, classes, tuple(score_names)
+        self.config, self.classes = config, classes
         self.normalize, self.backbone, self.rpn = Normalize(), backbone, RPN(config)
-        # θ, and each score's γ. Both are fitted on held-out training images.
-        self.register_buffer("confidence_cut", torch.tensor(0.5, dtype=torch.float64))
-        self.register_buffer("score_cuts", torch.full((len(score_names),), -math.inf).double())
+        # θ, the confidence that a detection must reach, is fitted on held-out training images.
+        self.confidence_cut = torch.tensor(0.5, dtype=torch.float64)
+        self.reset_scores(score_names)
+
+    @property
+    def known(self) -> int:
+        """The number of classes that it can detect."""
+        return self.classes
+
+    @property
+    def device(self) -> torch.device:
+        return self.rpn.conv.weight.device
 
     def parameter_groups(self) -> list[dict[str, Any]]:
+        """Splits the parameters by learning rate: the pretrained backbone's, and the main one."""
         groups: dict[str, list[nn.Parameter]] = {}
         for name, parameter in self.named_parameters():
             if parameter.requires_grad:
-                rate = "backbone" if name.startswith("backbone.") and "neck" not in name else "main"
-                groups.setdefault(rate, []).append(parameter)
-        return [{"params": params, "rate": rate, "clip": False} for rate, params in groups.items()]
+                is_backbone = name.startswith("backbone.") and "neck" not in name
+                groups.setdefault("backbone" if is_backbone else "main", []).append(parameter)
+        return [{"params": params, "rate": key, "clip": False} for key, params in groups.items()]
 
-    def stages(self, batch: Batch, intermediates: list[Tensor] | None = None) -> list[Tensor]:
+    def backbone_maps(
+        self, batch: Batch, intermediates: list[Tensor] | None = None
+    ) -> list[Tensor]:
+        """Returns the backbone's maps, and appends those of its shortcuts to `intermediates`."""
         pixels = pad_to_multiple(self.normalize(batch), self.backbone.strides[-1])
-        stages: list[Tensor] = self.backbone(pixels, intermediates, batch.unpadded_sizes)
-        return stages
+        maps: list[Tensor] = self.backbone(pixels, intermediates, batch.unpadded_sizes)
+        return maps
 
-    def feature_maps(self, stages: Sequence[Tensor]) -> list[Tensor]:
+    def feature_maps(self, backbone_maps: Sequence[Tensor]) -> list[Tensor]:
+        """Returns the maps that both stages work on, such as an FPN's."""
         raise NotImplementedError
 
     def enhance(self, maps: list[Tensor]) -> list[Tensor]:
-        """SR-VAE's structure enhancement goes here."""
+        """Returns the maps unchanged. SR-VAE overrides this with its structure enhancement."""
         return maps
 
     def enhanced_maps(self, batch: Batch) -> list[Tensor]:
-        return self.enhance(self.feature_maps(self.stages(batch)))
+        return self.enhance(self.feature_maps(self.backbone_maps(batch)))
 
     def pool(self, maps: Sequence[Tensor], rois: Tensor) -> Tensor:
-        return pool_regions(maps, rois, self.config.finest_stride, self.config.pool)
+        return pool_rois(maps, rois, self.config.finest_stride, self.config.pool)
 
     def box_head(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
-        """(R, D) each: a hidden layer, and the RoI's features."""
+        """Returns the box head's hidden layer and its output features, as (R, D) each."""
         raise NotImplementedError
 
+    def roi_features(self, maps: Sequence[Tensor], rois: Tensor) -> Tensor:
+        """Returns the box head's (R, D) features of RoIs on these maps."""
+        _, features = self.box_head(self.pool(maps, rois))
+        return features
+
     def classify(self, features: Tensor) -> Tensor:
+        """Returns the (R, K + 1) class logits."""
         with in_float32(features):  # bf16 logits near 10 lie 0.06 apart
             logits: Tensor = self.classifier(features.float())
         return logits
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """(R, K)"""
+        """Returns the (R, K) probabilities of the foreground classes."""
         return logits.softmax(1)[:, :-1]
 
-    def ranks(self, logits: Tensor, probabilities: Tensor) -> Tensor:
-        """What orders the detections in NMS."""
+    def nms_scores(self, logits: Tensor, probabilities: Tensor) -> Tensor:
+        """Returns the (R, K) values by which NMS ranks the detections."""
         return probabilities
 
     def deltas(self, features: Tensor) -> Tensor:
-        """(R, K, 4). A regressor with four outputs serves every class."""
+        """Returns the (R, K, 4) box deltas. A regressor with four outputs serves every class."""
         deltas: Tensor = self.regressor(features).float().unflatten(1, (-1, 4))
         return deltas.expand(-1, self.classes, -1)
 
     # Training
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Weighted losses by name."""
+        """Returns the weighted losses by name."""
         return self.training_pass(batch).losses
 
     def training_pass(self, batch: Batch) -> RoIOutputs:
-        maps, enhanced, rois, labels, offsets, losses = self.regions(batch)
+        """Runs both stages on a labelled batch, and returns their losses and what they computed."""
+        maps, enhanced, rois, labels, target_deltas, losses = self.regions(batch)
         pooled = self.pool(enhanced, rois)
         _, features = self.box_head(pooled)
         logits = self.classify(features)
-        losses |= self.head_losses(features, logits, labels, offsets)
+        losses |= self.head_losses(features, logits, labels, target_deltas)
         return RoIOutputs(maps, enhanced, rois, labels, pooled, features, logits, losses)
 
     def regions(self, batch: Batch) -> SampledRoIs:
-        maps = self.feature_maps(self.stages(batch))
+        """Runs the RPN, and samples RoIs from its proposals and the ground-truth boxes."""
+        maps = self.feature_maps(self.backbone_maps(batch))
         enhanced = self.enhance(maps)
         levels = self.rpn(enhanced)
-        # One empty slot more, so that an image with no object has a nearest one too.
-        boxes = F.pad(batch.targets.boxes * batch.targets.valid[..., None], (0, 0, 0, 1))
-        labels, losses = F.pad(batch.targets.labels, (0, 1)), self.rpn.losses(levels, boxes)
+        # One empty slot more, so that an image with no object has a box to match too.
+        gt_boxes = F.pad(batch.targets.boxes * batch.targets.valid[..., None], (0, 0, 0, 1))
+        gt_labels = F.pad(batch.targets.labels, (0, 1))
+        losses = self.rpn.losses(levels, gt_boxes)
         proposals = pad_sequence(self.rpn.propose(levels, batch.sizes), batch_first=True)
-        rois, labels, wanted = self.sample_rois(torch.cat([proposals, boxes], 1), boxes, labels)
-        offsets = encode(rois[:, 1:], wanted).where(labels[:, None] < self.classes, 0)
-        return SampledRoIs(maps, enhanced, rois, labels, offsets, losses)
+        proposals = torch.cat([proposals, gt_boxes], 1)
+        rois, labels, matched_boxes = self.sample_rois(proposals, gt_boxes, gt_labels)
+        target_deltas = encode(rois[:, 1:], matched_boxes).where(labels[:, None] < self.classes, 0)
+        return SampledRoIs(maps, enhanced, rois, labels, target_deltas, losses)
+
+    def sample_rois(
+        self, proposals: Tensor, gt_boxes: Tensor, gt_labels: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the sampled (R, 5) RoIs, their labels, and the boxes that they are matched to."""
+        best_iou, matched = iou(proposals[:, :, None], gt_boxes[:, None]).max(-1)
+        foreground = best_iou >= FOREGROUND_IOU
+        background = nonempty(proposals) & ~foreground
+        size = self.config.region_samples
+        max_positives = max(1, int(size * self.config.foreground_share))
+        positive, negative = sample(foreground, background, size, max_positives)
+        images, picks = (positive | negative).nonzero().unbind(1)
+        matched = matched[images, picks]
+        rois = torch.cat([images[:, None], proposals[images, picks]], 1)
+        labels = gt_labels[images, matched].where(positive[images, picks], self.classes)
+        return rois, labels, gt_boxes[images, matched]
 
     def class_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(logits, labels, reduction="sum") / max(len(labels), 1)
 
     def head_losses(
-        self, features: Tensor, logits: Tensor, labels: Tensor, offsets: Tensor
+        self, features: Tensor, logits: Tensor, labels: Tensor, target_deltas: Tensor
     ) -> dict[str, Tensor]:
+        """Returns the box head's class loss, and its L1 box loss on the foreground RoIs."""
         columns = labels.clamp(max=self.classes - 1)[:, None, None]
-        errors = self.deltas(features).take_along_dim(columns, 1)[:, 0] - offsets
+        errors = self.deltas(features).take_along_dim(columns, 1)[:, 0] - target_deltas
         box = (errors.abs().sum(1) * (labels < self.classes)).sum() / max(len(labels), 1)
         return {"class": self.class_loss(logits, labels), "box": self.config.box_weight * box}
-
-    def sample_rois(
-        self, regions: Tensor, boxes: Tensor, labels: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """RoIs with their labels and nearest true boxes."""
-        best, nearest = iou(regions[:, :, None], boxes[:, None]).max(-1)
-        size, foreground = self.config.region_samples, best >= FOREGROUND_IOU
-        most = max(1, int(size * self.config.foreground_share))
-        positive, negative = sample(foreground, has_area(regions) & ~foreground, size, most)
-        images, picks = (positive | negative).nonzero().unbind(1)
-        nearest = nearest[images, picks]
-        labels = labels[images, nearest].where(positive[images, picks], self.classes)
-        return (
-            torch.cat([images[:, None], regions[images, picks]], 1),
-            labels,
-            boxes[images, nearest],
-        )
 
     # Inference
 
     def detect(self, batch: Batch) -> RoIDetections:
-        """A detection is a (RoI, class) pair that passes the lowest score, NMS and the cap."""
+        """Returns each image's best (RoI, class) pairs that pass `MIN_SCORE` and NMS."""
         intermediates: list[Tensor] = []
-        stages = self.stages(batch, intermediates)
-        maps = self.enhance(self.feature_maps(stages))
+        backbone_maps = self.backbone_maps(batch, intermediates)
+        maps = self.enhance(self.feature_maps(backbone_maps))
         proposals = self.rpn.propose(self.rpn(maps), batch.sizes)
         rois = boxes_to_rois(proposals)
         pooled = self.pool(maps, rois)
         hidden, features = self.box_head(pooled)
         logits = self.classify(features)
         scores = self.probabilities(logits)
-        ranks = self.ranks(logits, scores)
+        nms_scores, nms_iou = self.nms_scores(logits, scores), self.config.nms_iou
         boxes = decode(rois[:, None, 1:], self.deltas(features))  # (R, K, 4)
-        boxes = boxes.clamp(min=0).minimum(batch.sizes.repeat(1, 2)[rois[:, 0].long(), None])
-        candidates, pairs = (scores > MIN_SCORE) & has_area(boxes), []
+        boxes = clip_boxes(boxes, batch.sizes[rois[:, 0].long()])
+        candidates = (scores > MIN_SCORE) & nonempty(boxes)
+        kept_pairs = []
         for image in range(len(proposals)):
-            own = (candidates & (rois[:, :1] == image)).nonzero()
-            rows, labels = own.unbind(1)
-            rest = ranks[rows, labels], labels, self.config.nms_iou, TOP_DETECTIONS
-            pairs.append(own[batched_nms_topk(boxes[rows, labels], *rest)])
-        rows, labels = torch.cat(pairs).unbind(1)
+            pairs = (candidates & (rois[:, :1] == image)).nonzero()
+            rows, labels = pairs.unbind(1)
+            keep = batched_nms_topk(
+                boxes[rows, labels], nms_scores[rows, labels], labels, nms_iou, TOP_DETECTIONS
+            )
+            kept_pairs.append(pairs[keep])
+        rows, labels = torch.cat(kept_pairs).unbind(1)
         return RoIDetections(
-            torch.cat([rois[rows, :1], boxes[rows, labels]], 1),
-            scores[rows, labels],
-            labels,
-            scores[rows].amax(1),
-            logits[rows, :-1],
-            [layer[rows] for layer in (pooled, hidden, features)],
-            stages,
-            intermediates,
+            rois=torch.cat([rois[rows, :1], boxes[rows, labels]], 1),
+            scores=scores[rows, labels],
+            labels=labels,
+            confidence=scores[rows].amax(1),
+            logits=logits[rows, :-1],
+            pooled=pooled[rows],
+            hidden=hidden[rows],
+            features=features[rows],
+            backbone_maps=backbone_maps,
+            intermediates=intermediates,
         )
+
+    def predict(self, batch: Batch, scoring: OodScore | None) -> Predictions:
+        """Detects objects, and labels as unknown those whose OOD score is under its threshold γ."""
+        detections = self.detect(batch)
+        images, labels = detections.rois[:, 0].long(), detections.labels
+        boxes = detections.rois[:, 1:] / batch.sizes.repeat(1, 2)[images]
+        extras = {"roi_confidence": detections.confidence}
+        if scoring:
+            extras["ood_scores"] = scores = self.compute_score(detections, scoring)
+            rejected = scores < self.gamma(scoring).to(scores.dtype)
+            labels = labels.masked_fill(rejected.to(labels.device), self.classes)
+        return Predictions(images, boxes, detections.scores, labels, extras)
+
+    def display_thresholds(self, scoring: OodScore | None) -> DisplayThresholds:
+        """Returns θ, for known and unknown objects alike."""
+        theta = float(self.confidence_cut)
+        return DisplayThresholds(known=theta, unknown=theta)
+
+    # OOD scores
+
+    def reset_scores(self, names: Sequence[OodScore]) -> None:
+        """Names the detector's OOD scores. None has a threshold γ until one is fitted."""
+        self.score_names = tuple(names)
+        self.score_cuts = torch.full((len(names),), -math.inf, dtype=torch.float64)
 
     @property
     def usable_scores(self) -> tuple[OodScore, ...]:
         return self.score_names
 
-    def ood_score(self, found: RoIDetections, name: OodScore) -> Tensor:
-        """(N,), higher for in-distribution objects."""
-        return energy_score(found.logits)
+    @property
+    def scorings(self) -> tuple[OodScore, ...]:
+        """The usable scores, with the one that prediction takes by default first."""
+        usable = self.usable_scores
+        preferred: OodScore = "distance" if self.config.is_pretrained else "energy"
+        default = (preferred,) if preferred in usable else usable[-1:]
+        return (*default, *(name for name in usable if name not in default))
+
+    def gamma(self, name: OodScore) -> Tensor:
+        """Returns the threshold γ, under which a score calls a detection unknown."""
+        return self.score_cuts[self.score_names.index(name)]
+
+    def ood_score(self, detections: RoIDetections, name: OodScore) -> Tensor:
+        """Returns the method's (N,) OOD scores, which are higher for in-distribution objects."""
+        return energy_score(detections.logits)
+
+    def compute_score(self, detections: RoIDetections, name: OodScore) -> Tensor:
+        """Returns any of `usable_scores`, as (N,). Those that need float64 are on the CPU."""
+        return self.ood_score(detections, name)

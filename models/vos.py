@@ -1,6 +1,8 @@
 """VOS (Du et al., ICLR 2022): outliers from the tails of class-conditional Gaussians, and the
 uncertainty loss, which SR-VAE shares. K classes, D features."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from scipy.stats import chi2
@@ -16,7 +18,7 @@ IMAGES_PER_OUTLIER = 2  # each of the authors' GPUs makes one for each class
 
 
 class UncertaintyLoss(nn.Module):
-    """Binary cross-entropy of φ(S): 1 for in-distribution RoIs, 0 for virtual outliers."""
+    """Trains φ(S), by binary cross-entropy, to give 1 for real objects and 0 for outliers."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -24,21 +26,23 @@ class UncertaintyLoss(nn.Module):
 
     def forward(self, inliers: Tensor, outliers: Tensor) -> Tensor:
         scores = torch.cat([inliers, outliers]).float()
-        wanted = torch.cat([torch.ones_like(inliers), torch.zeros_like(outliers)]).float()
+        targets = torch.cat([torch.ones_like(inliers), torch.zeros_like(outliers)]).float()
         with in_float32(scores):
             logits = self.phi(scores[:, None])[:, 0]
-        loss = F.binary_cross_entropy_with_logits(logits, wanted, reduction="sum")
+        loss = F.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
         return loss / len(scores) if len(inliers) and len(outliers) else 0 * loss
 
 
-def watched_scores(inliers: Tensor, outliers: Tensor) -> dict[str, Tensor]:
-    """Mean S of both, for the curves."""
+def mean_scores(inliers: Tensor, outliers: Tensor) -> dict[str, Tensor]:
+    """Returns the mean energy score of both sides, for TensorBoard."""
     sides = {"watch/inlier_score": inliers, "watch/outlier_score": outliers}
     return {name: scores.detach().sum() / max(len(scores), 1) for name, scores in sides.items()}
 
 
 class GaussianOutliers(nn.Module):
-    queues: Tensor  # (K, length, D), each a ring
+    """Queues each class's recent RoI features, and samples outliers from their Gaussians."""
+
+    queues: Tensor  # (K, length, D), each a ring buffer
     added: Tensor  # (K,), how many features each has ever taken
 
     def __init__(self, classes: int, length: int, width: int) -> None:
@@ -48,19 +52,21 @@ class GaussianOutliers(nn.Module):
 
     @torch.no_grad()
     def push(self, features: Tensor, labels: Tensor) -> None:
+        """Adds each feature to its class's queue, in place of the oldest."""
         classes, length, _ = self.queues.shape
-        members = F.one_hot(labels, classes)
-        place = self.added[labels] + (members.cumsum(0) * members).sum(1) - 1
-        self.added += members.sum(0)
-        # Without the features that this very push would overwrite, or that would poison the queue.
-        kept = (place >= self.added[labels] - length) & features.isfinite().all(1)
-        self.queues[labels[kept], place[kept] % length] = features[kept].float()
+        one_hot = F.one_hot(labels, classes)
+        position = self.added[labels] + (one_hot.cumsum(0) * one_hot).sum(1) - 1
+        self.added += one_hot.sum(0)
+        overwritten = position < self.added[labels] - length  # by a later feature of this push
+        rows = (~overwritten & features.isfinite().all(1)).nonzero()[:, 0]
+        self.queues[labels[rows], position[rows] % length] = features[rows].float()
 
     def gaussians(self) -> tuple[Tensor, Tensor]:
-        """The means of the classes with two entries or more, and their shared covariance."""
+        """Returns the means of the classes with two entries or more, and their covariance."""
         _, length, width = self.queues.shape
         counts = self.added.clamp(max=length)
-        queues, counts = self.queues[counts >= 2], counts[counts >= 2, None]
+        classes = (counts >= 2).nonzero()[:, 0]
+        queues, counts = self.queues[classes], counts[classes, None]
         filled = torch.arange(length, device=counts.device) < counts
         means = queues.sum(1) / counts
         centred = (queues - means[:, None])[filled]
@@ -69,52 +75,64 @@ class GaussianOutliers(nn.Module):
 
     @torch.no_grad()
     def sample(self, per_class: int) -> Tensor:
-        """The least likely of `DRAWS` samples is μ + r·L·u, with u uniform on the sphere and r²
-        the largest of as many χ² draws. So draw that one directly."""
+        """Returns outliers for each class, each the least likely of `DRAWS` Gaussian samples.
+
+        That sample is μ + r·L·u, with u uniform on the sphere and r² the largest of as many χ²
+        draws, so it is drawn directly.
+        """
         with in_float32(self.queues):
             means, covariance = self.gaussians()
             means, width = means.repeat(per_class, 1), len(covariance)
             uniform = torch.rand(len(means), 1, dtype=torch.float64).clamp(min=1e-300)
             squared = chi2.isf(-(uniform.log() / DRAWS).expm1().numpy(), width)
-            radii = torch.from_numpy(squared).to(means).sqrt()
+            radii = torch.from_numpy(squared).float().sqrt().to(means.device, non_blocking=True)
             directions = F.normalize(torch.randn_like(means), dim=1)
             return means + radii * directions @ _square_root(covariance).T
 
 
 def _square_root(covariance: Tensor) -> Tensor:
-    factor, failed = torch.linalg.cholesky_ex(covariance.double())
+    """Returns L with L·Lᵀ = Σ. That needs float64, so the CPU computes it."""
+    exact = covariance.cpu().double()
+    factor, failed = torch.linalg.cholesky_ex(exact)
     if failed:  # with large features and few entries, rounding outweighs the 1e-4
-        values, vectors = torch.linalg.eigh(covariance.double())
+        values, vectors = torch.linalg.eigh(exact)
         factor = vectors * values.clamp(min=1e-4).sqrt()
-    root: Tensor = factor.float()
+    root: Tensor = factor.float().to(covariance.device, non_blocking=True)
     return root
 
 
 class VOS(FasterRCNN):
+    """Trains Faster R-CNN against Gaussian outliers, and scores detections by their energy."""
+
     find_unused_parameters = True
 
     def __init__(
-        self, config: RcnnConfig, classes: int, uncertainty: UncertaintyConfig, own: BaselineConfig
+        self,
+        config: RcnnConfig,
+        classes: int,
+        uncertainty: UncertaintyConfig,
+        baselines: BaselineConfig,
     ) -> None:
         super().__init__(config, classes, ["vos"])
         self.uncertainty_config = uncertainty
-        self.outliers = GaussianOutliers(classes, own.queue, config.hidden)
+        self.outliers = GaussianOutliers(classes, baselines.queue, config.hidden)
         self.class_weights = nn.Parameter(torch.rand(classes))
         self.uncertainty = UncertaintyLoss()
 
     def weighted_score(self, logits: Tensor) -> Tensor:
-        """S_w = log Σ relu(w)·exp(f), over the foreground."""
+        """Returns S_w = log Σ relu(w)·exp(f), summed over the foreground classes."""
         return (logits[:, :-1] + self.class_weights.clamp(min=1e-6).log()).logsumexp(1)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        run, config = self.training_pass(batch), self.uncertainty_config
-        foreground = run.foreground
-        self.outliers.push(run.features[foreground], run.labels[foreground])
-        loss, inliers = run.logits.new_zeros(()), self.weighted_score(run.logits[foreground])
+        outputs, config = self.training_pass(batch), self.uncertainty_config
+        foreground = outputs.foreground()
+        self.outliers.push(outputs.features[foreground], outputs.labels[foreground])
+        loss = outputs.logits.new_zeros(())
+        inliers = self.weighted_score(outputs.logits[foreground])
         outliers = inliers[:0]
         if batch.progress >= config.uncertainty_start:
-            features = self.outliers.sample(-(-len(batch.images) // IMAGES_PER_OUTLIER))
+            features = self.outliers.sample(math.ceil(len(batch.images) / IMAGES_PER_OUTLIER))
             outliers = self.weighted_score(self.classify(features))
             loss = config.uncertainty_weight * self.uncertainty(inliers, outliers)
         watched = {"watch/queued_classes": (self.outliers.added >= 2).sum().float()}
-        return run.losses | {"uncertainty": loss} | watched | watched_scores(inliers, outliers)
+        return outputs.losses | {"uncertainty": loss} | watched | mean_scores(inliers, outliers)

@@ -84,7 +84,7 @@ def test_the_papers_detector_is_r50_c4(benchmark):
     run = model.training_pass(batch_of(1))
     assert run.maps[0].shape[1:] == (1024, 4, 6) and run.pooled.shape[1:] == (1024, 14, 14)
     torch.testing.assert_close(run.features, model.backbone.body.layer4(run.pooled).mean((2, 3)))
-    sides = (16 * 2 * model.rpn.extents[:, 2:]).prod(1).sqrt().round()
+    sides = (16 * 2 * model.rpn.cell_anchors[:, 2:]).prod(1).sqrt().round()
     assert sides.tolist() == [side for side in (32, 64, 128, 256, 512) for _ in range(3)]
     assert model.regressor(run.features).shape[1] == 4 and not config.sr_vae.cycle
     assert (model.plugin.structure.psi.out_channels, model.plugin.recurrent.theta.in_features) == (

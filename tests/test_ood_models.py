@@ -131,7 +131,7 @@ def test_detections_equal_those_of_torchvisions_faster_rcnn_with_the_same_weight
     torch.testing.assert_close(found.scores, expected["scores"], atol=1e-4, rtol=0)
     torch.testing.assert_close(found.rois[:, 1:], expected["boxes"], atol=1e-2, rtol=0)
     # Each detection carries its own RoI's logits and features through NMS.
-    probabilities = ours.classify(found.layers[-1]).softmax(1)[:, :-1]
+    probabilities = ours.classify(found.features).softmax(1)[:, :-1]
     torch.testing.assert_close(probabilities[range(100), found.labels], found.scores)
     torch.testing.assert_close(probabilities.amax(1), found.confidence)
 
@@ -140,7 +140,7 @@ def test_detections_equal_those_of_torchvisions_faster_rcnn_with_the_same_weight
 def test_anchors_are_matched_as_by_torchvision(monkeypatch, at_once):
     monkeypatch.setattr("models.regions.BOXES_AT_ONCE", at_once)
     model, batch = model_of("plain"), batch_of(4)
-    anchors = model.rpn(model.feature_maps(model.stages(batch)))[0].anchors
+    anchors = model.rpn(model.feature_maps(model.backbone_maps(batch)))[0].anchors
     positive, negative, nearest = match_anchors(
         anchors, F.pad(batch.targets.boxes[0], (0, 0, 0, 1))
     )
@@ -156,7 +156,7 @@ def test_a_quarter_of_the_rois_are_foreground_and_true_boxes_are_among_them():
     )
     images = run.rois[:, 0].long()
     assert images.bincount().tolist() == [8, 8, 8]
-    assert images[run.foreground].bincount(minlength=3).tolist() in ([2, 1, 0], [2, 2, 0])
+    assert images[run.foreground()].bincount(minlength=3).tolist() in ([2, 1, 0], [2, 2, 0])
 
 
 def test_the_protocols_schedules():
@@ -353,7 +353,7 @@ def test_generalized_odin_scores_by_cosine_and_spares_its_weights_the_decay():
     (spared,) = [group["params"] for group in optimizer.param_groups if not group["weight_decay"]]
     assert len(spared) == 1 and spared[0] is model.classifier.weight
     found = model.eval().detect(batch_of(0))
-    cosines = F.cosine_similarity(found.layers[-1][:, None], model.classifier.weight[:10], -1)
+    cosines = F.cosine_similarity(found.features[:, None], model.classifier.weight[:10], -1)
     torch.testing.assert_close(model.ood_score(found, "generalized_odin"), cosines.amax(1))
 
 
@@ -446,7 +446,7 @@ def test_safe_pools_the_four_shortcuts_and_attacks_by_one_step(monkeypatch):
     model = model_of("plain", backbone="resnet50").eval()
     batch, intermediates, box = batch_of(2), [], torch.tensor([[0.0, 32, 0, 96, 64]])
     with torch.no_grad():
-        stages = model.stages(batch, intermediates)
+        stages = model.backbone_maps(batch, intermediates)
         body = model.backbone.body
         stem = body.maxpool(body.bn1(body.conv1(model.normalize(batch))).relu())
         inputs = zip(model.backbone.stages, [stem, *stages[:3]], strict=True)
@@ -477,7 +477,7 @@ def test_distance_reads_the_backbones_last_map_in_the_box():
     model = model_of("plain").eval()
     with torch.no_grad():
         found = model.detect(batch_of(0))._replace(rois=torch.tensor([[0.0, 4, 4, 84, 84]]))
-    mean = found.stages[-1][:, :, 2:9, 2:9].mean((2, 3))
+    mean = found.backbone_maps[-1][:, :, 2:9, 2:9].mean((2, 3))
     torch.testing.assert_close(model.backbone_features(found), mean / mean.norm())
 
 
