@@ -3,19 +3,25 @@
 PyTorch's own takes no convolutions, and computes in bf16, which most CPUs only emulate.
 """
 
+import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
 MOMENTUM = 0.9
-SMALLEST_SIDE = 24  # a narrower matrix is an input or an output layer
+# These layers have a row for each class. However many there are, they are not hidden layers.
+CLASS_LAYER = re.compile(r"\b(class_embed|superclass_embed|classifier|label_enc)(\.\d+)?\.weight$")
+SMALLEST_SIDE = 24  # a narrower matrix reads pixels or gives boxes
 NEWTON_SCHULZ, ITERATIONS = (3.4445, -4.775, 2.0315), 4
 ADAMW_RMS = 0.2  # of a usual update, so that both take the same rate (Liu et al., 2025)
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """(N, rows, columns), with rows <= columns: the same singular vectors, with values near 1."""
+    """Returns matrices with the same singular vectors, and singular values near 1.
+
+    The shape is (N, rows, columns), with rows <= columns.
+    """
     a, b, c = NEWTON_SCHULZ
     x: Tensor = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
     for _ in range(ITERATIONS):
@@ -24,38 +30,59 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     return x
 
 
-def _is_hidden(weights: Tensor) -> bool:
-    return weights.ndim > 1 and min(len(weights), weights.shape[1:].numel()) >= SMALLEST_SIDE
+def is_hidden(name: str, weights: Tensor) -> bool:
+    """Returns whether a parameter is a hidden layer's matrix or convolution kernel."""
+    if weights.ndim < 2 or CLASS_LAYER.search(name):
+        return False
+    return min(len(weights), weights[0].numel()) >= SMALLEST_SIDE
 
 
 class Muon(torch.optim.AdamW):
+    """Updates hidden layers by Muon. A group's `param_names` tell the class layers apart."""
+
     def __init__(self, groups: list[dict[str, Any]], **options: Any) -> None:
         super().__init__(groups, **options)
         self._step_supports_amp_scaling = False  # so that the scaler skips an overflowed step
+        self.hidden: set[Tensor] = set()
+        for group in self.param_groups:
+            names = group.get("param_names", [""] * len(group["params"]))
+            named = zip(names, group["params"], strict=True)
+            self.hidden |= {weights for name, weights in named if is_hidden(name, weights)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        # An older checkpoint may hold Muon's momentum for a class layer. Without a second moment
+        # to divide it by, AdamW would take a huge step. Muon counts no steps.
+        for weights, state in list(self.state.items()):
+            if weights not in self.hidden and state["step"] == 0:
+                del self.state[weights]
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             by_shape: dict[torch.Size, list[Tensor]] = {}
             for weights in group["params"]:
-                if weights.grad is not None and _is_hidden(weights):
+                if weights.grad is not None and weights in self.hidden:
                     by_shape.setdefault(weights.shape, []).append(weights)
-            for alike in by_shape.values():
-                self._update(alike, group["lr"], group["weight_decay"])
+            for layers in by_shape.values():
+                self._update(layers, group["lr"], group["weight_decay"])
         super().step()
 
-    def _update(self, alike: list[Tensor], rate: float, decay: float) -> None:
+    def _update(self, layers: list[Tensor], lr: float, weight_decay: float) -> None:
+        """Takes one step for layers of one shape, which are orthogonalised as a batch."""
         directions = []
-        for weights in alike:
+        for weights in layers:
             grad, state = weights.grad, self.state[weights]
             assert grad is not None
-            if not state:  # AdamW's names, so that a later stage may take either optimiser
+            if not state:  # AdamW's `load_state_dict` expects its own keys
                 state["step"] = torch.zeros((), device=weights.device)
                 state |= {name: torch.zeros_like(weights) for name in ("exp_avg", "exp_avg_sq")}
-            directions.append(grad.lerp(state["exp_avg"].lerp_(grad, 1 - MOMENTUM), MOMENTUM))
+            momentum = state["exp_avg"].lerp_(grad, 1 - MOMENTUM)
+            directions.append(grad.lerp(momentum, MOMENTUM))  # Nesterov
             weights.grad = None  # AdamW passes it over
-        x = torch.stack(directions).flatten(2)
-        x = orthogonalised(x) if x.shape[1] <= x.shape[2] else orthogonalised(x.mT).mT
-        size = rate * ADAMW_RMS * max(x.shape[1:]) ** 0.5
-        for weights, update in zip(alike, x, strict=True):
-            weights.mul_(1 - rate * decay).sub_(update.reshape(weights.shape), alpha=size)
+        matrices = torch.stack(directions).flatten(2)
+        rows, columns = matrices.shape[1:]
+        updates = orthogonalised(matrices) if rows <= columns else orthogonalised(matrices.mT).mT
+        size = lr * ADAMW_RMS * max(rows, columns) ** 0.5
+        for weights, update in zip(layers, updates, strict=True):
+            weights.mul_(1 - lr * weight_decay).sub_(update.reshape(weights.shape), alpha=size)

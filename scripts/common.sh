@@ -26,7 +26,7 @@ install() {
     fi
 }
 
-# torchrun main_<the first argument>.py, with the rest as its flags.
+# Runs main_<the first argument>.py, with the rest as its flags.
 launch() {
     if [[ -z ${NPROC:-} ]]; then
         NPROC=1
@@ -34,9 +34,13 @@ launch() {
             NPROC=$("$PYTHON" -c 'import torch; print(max(1, torch.cuda.device_count()))')
         fi
     fi
-    # shellcheck disable=SC2086
-    "$PYTHON" -m torch.distributed.run ${LAUNCH:---standalone} --nproc-per-node "$NPROC" \
-        "$root/main_$1.py" "${@:2}"
+    if [[ $NPROC == 1 && -z ${LAUNCH:-} ]]; then # torchrun would only add seconds, and a long report
+        "$PYTHON" "$root/main_$1.py" "${@:2}"
+    else
+        # shellcheck disable=SC2086
+        "$PYTHON" -m torch.distributed.run ${LAUNCH:---standalone} --nproc-per-node "$NPROC" \
+            "$root/main_$1.py" "${@:2}"
+    fi
 }
 
 # Sets `flags`, `benchmark` and `output`. Arguments: an ablation's name (or nothing), the default

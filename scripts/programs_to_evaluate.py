@@ -1,53 +1,67 @@
-"""For run_eval.sh: prints each program whose runs the flags point at."""
+"""Prints each program whose runs the flags point at, for run_eval.sh."""
 
-import argparse
 import sys
 from pathlib import Path
-from typing import get_args
+from typing import NamedTuple
 
-import main_ood
-import main_open_world
-from datasets.benchmark import benchmark_name, default_benchmark
-from engine.config.command import BUILT_IN, finished_ood_runs
-from models.ood_config import OodMethod
-from util.errors import UserError
+from datasets.benchmark import checked_benchmark
+from datasets.open_world import BUILT_IN
+from engine.config.command import (
+    OOD_BUILT_IN,
+    Command,
+    OodCommand,
+    finished_ood_runs,
+    ood_parser,
+    open_world_parser,
+)
+from util.config import override
+from util.errors import UserError, one_line_errors
+
+HELP_FLAGS = {"-h", "--help", "--help-all"}
 
 
-def _takes(program: str, argv: list[str]) -> bool:
+class Reading(NamedTuple):
+    """This is what one program makes of the flags."""
+
+    program: str
+    has_unknown_flags: bool
+    has_runs: bool
+
+
+def _read(program: str, argv: list[str]) -> Reading | None:
+    """Returns None if the program refuses a value, such as the other's method or benchmark."""
+    is_ood = program == "ood"
+    parser = ood_parser(None) if is_ood else open_world_parser(None)
     try:
-        (main_ood if program == "ood" else main_open_world).get_parser().parse_args(argv)
+        args, unknown_flags = parser.parse_known_args(["--eval", *argv])
+        flags = vars(args)
+        command = override(OodCommand(), flags) if is_ood else override(Command(), flags)
+        if "benchmark" in flags:
+            built_in = OOD_BUILT_IN if is_ood else BUILT_IN
+            flags["benchmark"] = checked_benchmark(flags["benchmark"], built_in)
     except UserError:
-        return False
-    return True
+        return None
+    folder = Path(command.checkpoint or command.output_folder(flags))
+    if folder.name == "checkpoint.pt":
+        folder = folder.parent
+    runs = finished_ood_runs(folder) if is_ood else list(folder.glob("task*/checkpoint.pt"))
+    return Reading(program, bool(unknown_flags), bool(runs))
 
 
 def programs(argv: list[str]) -> list[str]:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("benchmark", "method", "output", "checkpoint", "data", "task"):
-        parser.add_argument(f"--{name}", nargs="?")
-    flags, _ = parser.parse_known_args(argv)
-    method, benchmark = flags.method or "", flags.benchmark or ""
-    if benchmark.casefold() in set(BUILT_IN) - {"scenes"} or method in set(get_args(OodMethod)) - {
-        "plain"
-    }:
-        return ["ood"]
-    if flags.task or benchmark.casefold() in ("mowod", "sowod") or method in ("o1o", "prob"):
+    """Returns the programs that have runs to evaluate, or else the one that can say why not."""
+    argv = [word for word in argv if word not in HELP_FLAGS]
+    readings = [reading for name in ("open_world", "ood") if (reading := _read(name, argv))]
+    if not readings:
         return ["open_world"]
+    fitting = [reading for reading in readings if not reading.has_unknown_flags] or readings
+    return [reading.program for reading in fitting if reading.has_runs] or [fitting[0].program]
 
-    def folder(published: str, default_method: str) -> Path:
-        if given := flags.checkpoint or flags.output:
-            return Path(given).parent if Path(given).name == "checkpoint.pt" else Path(given)
-        name = benchmark or default_benchmark(published, flags.data, "--download" in argv)
-        name = benchmark_name(str(Path(name).resolve())) if Path(name).exists() else name
-        return Path("runs", name, method or default_method)
 
-    has_ood = bool(finished_ood_runs(folder("voc", "")))
-    has_tasks = any(folder("mowod", "o1o").glob("task*/checkpoint.pt"))
-    found = ["open_world"] * (has_tasks or not has_ood) + ["ood"] * has_ood
-    return [
-        name for name in found if len(found) == 1 or "--help" in argv or _takes(name, argv)
-    ] or found
+@one_line_errors()
+def main() -> None:
+    print(*programs(sys.argv[1:]))
 
 
 if __name__ == "__main__":
-    print(*programs(sys.argv[1:]))
+    main()

@@ -1,4 +1,4 @@
-"""An ablation's table and plot, from DIR/<row>/seed<N>/task1/metrics.json.
+"""Write an ablation's table and plot, from DIR/<row>/seed<N>/task1/metrics.json.
 
 example:
   python -m scripts.tabulate runs/scenes/components plain o1o
@@ -21,24 +21,24 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("rows", nargs="+", metavar="ROW")
     parser.add_argument("--scorings", default="paper", help="with commas between (default: paper)")
     args = parser.parse_args(argv)
-    scorings, rows, lists = args.scorings.split(","), {}, set()
+    scorings, rows, captions = args.scorings.split(","), {}, set()
     for row in args.rows:
-        records = list(map(read_json, sorted((args.folder / row).glob("seed*/task1/metrics.json"))))
-        lists |= {caption(record) for record in records}
+        files = sorted((args.folder / row).glob("seed*/task1/metrics.json"))
+        records = [read_json(file) for file in files]
+        captions |= {caption(record) for record in records}
         for scoring in scorings:
             if not records or any(scoring not in record["by_scoring"] for record in records):
                 raise UserError(f"{args.folder / row} has no results under {scoring} scoring")
             title = row if len(scorings) == 1 else f"{row}, {scoring}"
             rows[title] = [record["by_scoring"][scoring] for record in records]
-    if len(lists) > 1:
+    if len(captions) > 1:
         raise UserError(f"the runs in {args.folder} were scored on different images; separate them")
-    note = f"{lists.pop()}, task 1, {args.scorings} scoring; mean ± standard deviation over seeds"
-    table = spread_table(rows)
-    write_table(args.folder / "table", table, note)
+    note = f"{captions.pop()}, task 1, {args.scorings} scoring"
+    note += "; mean ± standard deviation over seeds"
+    table, stem = spread_table(rows), args.folder / "table"
+    write_table(stem, table, note)
     plot_trade_off(args.folder / "table.png", rows)
-    print(
-        f"\n{note}\n\n{markdown(table)}\n\nWritten to {args.folder / 'table'}.md, .csv, .tex, .png"
-    )
+    print(f"\n{note}\n\n{markdown(table)}\n\nWritten to {stem}.md, .csv, .tex, .png")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import ast
 import re
 import shlex
+from functools import cache
 
 import pytest
 
@@ -19,20 +20,59 @@ MAY_IMPORT = {
     "evaluation": {"util"},
     "engine": {"util", "models", "datasets", "evaluation", "oddspot"},  # the last for its version
 }
-OURS = {*MAY_IMPORT, "oddspot", "benchmarks", "scripts", "tests"} | {
-    p.stem for p in ROOT.glob("*.py")
-}
+SCRIPTS = sorted(ROOT.glob("*.py"))
+OURS = {*MAY_IMPORT, "oddspot", "benchmarks", "scripts", "tests", *(path.stem for path in SCRIPTS)}
+# No part of engine/ may lead to one in a later row. The others stand below the two families.
+ENGINE_LEVELS = [
+    {"config"},
+    {"checkpoint", "runtime"},
+    {"run"},
+    {"train", "infer", "build", "features"},
+    {"ood", "open_world"},
+    {"deploy"},
+]
+
+
+@cache
+def nodes_of(path):
+    return list(ast.walk(ast.parse(path.read_text())))
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_imports_go_one_way(package):
     for path in (ROOT / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in nodes_of(path):
             if isinstance(node, ast.Import):  # the wheel rewrites only `from` imports
                 assert not {alias.name.split(".")[0] for alias in node.names} & OURS, path
             elif isinstance(node, ast.ImportFrom):
                 assert not node.level, path
                 assert {node.module.split(".")[0]} & OURS <= {package, *MAY_IMPORT[package]}, path
+
+
+def engine_imports():
+    """Returns, for each file or folder directly in engine/, the others that it leads to."""
+    imports = {}
+    for path in (ROOT / "engine").rglob("*.py"):
+        part = path.relative_to(ROOT).with_suffix("").parts[1]
+        statements = [node for node in nodes_of(path) if isinstance(node, ast.ImportFrom)]
+        names = [f"{node.module}.{alias.name}" for node in statements for alias in node.names]
+        found = {name.split(".")[1] for name in names if name.startswith("engine.")}
+        imports.setdefault(part, set()).update(found - {part})
+    for between in imports:  # Warshall's transitive closure
+        for reached in imports.values():
+            if between in reached:
+                reached |= imports[between]
+    return imports
+
+
+def test_imports_inside_the_engine_go_one_way():
+    imports = engine_imports()
+    assert set().union(*ENGINE_LEVELS) <= imports.keys()
+    assert imports["config"] == set()
+    for part, reached in imports.items():
+        level = next((row for row, parts in enumerate(ENGINE_LEVELS) if part in parts), 3)
+        assert not reached & {part}.union(*ENGINE_LEVELS[level + 1 :]), part
+    assert "ood" not in imports["open_world"] and "open_world" not in imports["ood"]
 
 
 def test_the_contributing_pages_method_trains_and_scores():
@@ -64,8 +104,10 @@ def test_every_command_in_the_manual_has_its_program_and_flags():
         r"\b(?:python|torchrun|bash)(?: --\S+ \d+)? (\S+\.(?:py|sh))([^`#\n]*)", text
     )
     assert len(commands) > 50
+    parser_of = cache(lambda program: __import__(program).get_parser())
     for script, flags in commands:
         source = (ROOT / script).read_text()
         if script.endswith(".sh"):
             script = "main_ood" if re.search("^ood_", source, re.M) else "main_open_world"
-        __import__(script.removesuffix(".py")).get_parser().parse_args(shlex.split(flags))
+        words = [word for word in shlex.split(flags) if not word.startswith("--help")]
+        parser_of(script.removesuffix(".py")).parse_args(words)

@@ -1,17 +1,19 @@
-"""The shell scripts: what they launch, and one of them for real."""
+"""The shell scripts: what they launch, and the table that they end with."""
 
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
-import main_ood
-import main_open_world
+from engine.config.command import ood_parser, open_world_parser
 from engine.config.ood_presets import make_ood_config
 from engine.config.open_world_presets import make_config
 from evaluation.tables import spread_table
-from tests.conftest import QUICK, ROOT, command, read
+from scripts import tabulate
+from scripts.programs_to_evaluate import programs
+from tests.conftest import ROOT, command, read
 
 RECORDER = f"""#!/bin/sh
 "exec" "{sys.executable}" "-S" "$0" "$@"
@@ -22,18 +24,29 @@ sys.exit(os.environ.get("FAIL_ON") in sys.argv)
 
 
 @pytest.fixture
-def launches(tmp_path):
-    """Runs a script with an interpreter that only prints its arguments."""
+def calls(tmp_path):
+    """Runs a script with an interpreter that only prints its arguments, and returns those."""
     (tmp_path / "python").write_text(RECORDER)
     (tmp_path / "python").chmod(0o755)
 
     def run(script, *flags, **environment):
-        environment |= {"PYTHON": str(tmp_path / "python"), "NPROC": "4"}
+        environment = {"PYTHON": str(tmp_path / "python"), "NPROC": "4"} | environment
         done = command("bash", f"scripts/{script}.sh", *flags, env=environment)
-        lines = [json.loads(line) for line in done.stdout.splitlines()]
-        typed = [line[6:] for line in lines if line[1] == "torch.distributed.run"]
-        main = main_ood if "main_ood.py" in done.stdout else main_open_world
-        return done.returncode, [vars(main.get_parser().parse_args(flags)) for flags in typed]
+        return done.returncode, [json.loads(line) for line in done.stdout.splitlines()]
+
+    return run
+
+
+@pytest.fixture
+def launches(calls):
+    """Runs a script likewise, and returns the parsed flags of each run that it starts."""
+
+    def run(script, *flags, **environment):
+        status, lines = calls(script, *flags, **environment)
+        lines = [line for line in lines if line[1] == "torch.distributed.run"]
+        is_ood = lines[0][5].endswith("main_ood.py")
+        parser = ood_parser(None) if is_ood else open_world_parser(None)
+        return status, [vars(parser.parse_args(line[6:])) for line in lines]
 
     return run
 
@@ -79,11 +92,35 @@ def test_all_tasks_run_in_order_and_stop_at_an_error(launches):
     assert (status, len(runs)) == (1, 2)
 
 
-def test_the_scores_table_comes_from_one_run(tmp_path):
-    done = command(
-        "bash", "scripts/ablate_scores.sh", "--benchmark", "scenes", "--output", tmp_path, *QUICK
-    )
-    assert done.returncode == 0, done.stderr
+def test_one_process_needs_no_torchrun(calls):
+    _, (first, *_) = calls("all_tasks", NPROC="1")
+    assert first[:3] == [str(ROOT / "main_open_world.py"), "--task", "1"]
+    _, (first, *_) = calls("all_tasks", NPROC="1", LAUNCH="--nnodes 2")
+    assert first[:4] == ["-m", "torch.distributed.run", "--nnodes", "2"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "program"),
+    [
+        ("--help-all", "open_world"),
+        ("--method vos --mistyped", "ood"),
+        ("--benchmark voc --data nowhere", "ood"),
+        ("--ood-sets coco", "ood"),
+        ("--benchmark nothing", "open_world"),
+    ],
+)
+def test_without_runs_run_eval_asks_the_program_that_knows_the_flags(
+    flags, program, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    assert programs(flags.split()) == [program] and not capsys.readouterr().out
+
+
+def test_the_scores_table_comes_from_one_run(calls, trained, tmp_path):
+    _, (training, tabulating) = calls("ablate_scores", "--output", tmp_path)
+    shutil.copytree(trained / "task1", Path(training[-1], "task1"))
+    assert tabulating[:2] == ["-m", "scripts.tabulate"]
+    tabulate.main(tabulating[2:])
     recall = read(tmp_path / "o1o/seed42/task1/metrics.json")["by_scoring"]["sum"]["unknown_recall"]
     assert f'"o1o, sum",1,{recall:.1f},' in (tmp_path / "table.csv").read_text()
     assert (tmp_path / "table.png").exists()

@@ -1,7 +1,7 @@
 """The command lines of both training programs: their parsers, checks and output folders."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +17,7 @@ from datasets.ood import ID_CLASSES
 from datasets.open_world import BUILT_IN
 from datasets.staged import INCREMENTAL, OPEN_VOCABULARY
 from engine.config.common import Machine
+from engine.config.help import ABOUT_DEFAULTS, OOD_SUMMARY, OPEN_WORLD_SUMMARY
 from engine.config.ood import OodConfig
 from engine.config.ood_presets import make_ood_config
 from engine.config.open_world import Config
@@ -31,7 +32,6 @@ from util.config import (
 )
 from util.errors import UserError
 from util.files import read_json
-from util.process import tune_allocators
 
 OOD_BUILT_IN = (*ID_CLASSES, *INCREMENTAL, *OPEN_VOCABULARY)  # the default comes first
 
@@ -89,13 +89,6 @@ class Command:
         method = flags.get("method", Config.model.method)
         return Path("runs", benchmark_name(self.benchmark(flags)), method)
 
-    @staticmethod
-    def parser(description: str | None) -> Parser:  # OLD FORM
-        return open_world_parser(description)
-
-    def with_benchmark(self, flags: Mapping[str, Any]) -> dict[str, Any]:  # OLD FORM
-        return {"benchmark": self.benchmark(flags)} | dict(flags)
-
 
 @dataclass(frozen=True, kw_only=True)
 class OodCommand:
@@ -129,17 +122,13 @@ class OodCommand:
             return folder
         return folder / str(flags.get("method", OodConfig.model.method))
 
-    @staticmethod
-    def parser(description: str | None) -> Parser:  # OLD FORM
-        return ood_parser(description)
 
-    def with_benchmark(self, flags: Mapping[str, Any]) -> dict[str, Any]:  # OLD FORM
-        return {"benchmark": self.benchmark(flags)} | dict(flags)
-
-
-def _parser(description: str | None, command: type, defaults: Config | OodConfig) -> Parser:
-    parser = Parser(description)
+def _parser(
+    description: str | None, summary: str, command: type, defaults: Config | OodConfig
+) -> Parser:
+    parser = Parser(description, summary=summary)
     add_flags(parser, command, "what to do")
+    parser.add_argument_group("settings", ABOUT_DEFAULTS)
     add_section_flags(parser, defaults)
     add_flags(parser, Machine, "machine")
     return parser
@@ -147,12 +136,12 @@ def _parser(description: str | None, command: type, defaults: Config | OodConfig
 
 def open_world_parser(description: str | None) -> Parser:
     """Returns the parser of `main_open_world.py`. It gives back only the flags that were typed."""
-    return _parser(description, Command, Config())
+    return _parser(description, OPEN_WORLD_SUMMARY, Command, Config())
 
 
 def ood_parser(description: str | None) -> Parser:
     """Returns the parser of `main_ood.py`. It gives back only the flags that were typed."""
-    return _parser(description, OodCommand, OodConfig())
+    return _parser(description, OOD_SUMMARY, OodCommand, OodConfig())
 
 
 def _typed_settings(
@@ -177,17 +166,15 @@ def parse_open_world(
 
     A run that starts from no checkpoint gets the default benchmark among its typed settings.
     """
-    return _parse_open_world(vars(parser.parse_args(argv)))
-
-
-def _parse_open_world(args: Mapping[str, Any]) -> tuple[Command, dict[str, Any], Machine]:
+    args = vars(parser.parse_args(argv))
     command, machine = override(Command(), args), override(Machine(), args)
     typed = _typed_settings(args, Config(), BUILT_IN)
     benchmark, task = command.benchmark(typed), command.task or 1
     opens_checkpoint = command.checkpoint or command.eval
     if task > 4 and not opens_checkpoint and not is_custom(benchmark):
         raise UserError(f"task is {task}, but must be from 1 to 4; --teach adds more")
-    make_config(typed | {"benchmark": benchmark}, task)  # raises before torch is imported
+    if command.eval or not command.checkpoint:  # else what is valid depends on the checkpoint
+        make_config(typed | {"benchmark": benchmark}, task)  # raises before torch is imported
     if "pseudo_labels" in typed and typed.get("cue", "none") != "none":
         raise UserError("--pseudo-labels takes the place of --cue; pass one of them")
     _require_data(typed, command.download)
@@ -205,42 +192,29 @@ def parse_ood(
 
     A run that starts from no checkpoint gets the default benchmark among its typed settings.
     """
-    return _parse_ood(vars(parser.parse_args(argv)))
-
-
-def _parse_ood(args: Mapping[str, Any]) -> tuple[OodCommand, dict[str, Any], Machine]:
+    args = vars(parser.parse_args(argv))
     command, machine = override(OodCommand(), args), override(Machine(), args)
     if machine.compile:
         raise UserError("only the open-world detector can be compiled; drop --compile")
     typed = _typed_settings(args, OodConfig(), OOD_BUILT_IN)
     benchmark = command.benchmark(typed)
-    make_ood_config(typed | {"benchmark": benchmark})  # raises before torch is imported
+    if command.eval or not command.checkpoint:  # else what is valid depends on the checkpoint
+        make_ood_config(typed | {"benchmark": benchmark})  # raises before torch is imported
     _require_data(typed, command.download)
     if not (command.checkpoint or command.eval):
         typed["benchmark"] = benchmark
     return command, typed, machine
 
 
-def run(program: Any, args: Mapping[str, Any], job: Callable[..., None]) -> None:  # OLD FORM
-    parse = _parse_open_world if isinstance(program, Command) else _parse_ood
-    command, typed, machine = parse(args)
-    tune_allocators()
-
-    from engine.runtime import Runtime
-    from util.distributed import process_group
-
-    runtime = Runtime(machine)
-    with process_group(runtime.device):
-        job(command, typed, runtime)
+def _is_ood_run(folder: Path) -> bool:
+    config = folder / "config.json"
+    return config.exists() and read_json(config).get("program") == "ood"
 
 
 def finished_ood_runs(folder: Path) -> list[Path]:
-    """The folder if it is one; else those up to three levels below it."""
-    for patterns in (["checkpoint.pt"], ["*/" * depth + "checkpoint.pt" for depth in (1, 2, 3)]):
-        runs = sorted(path.parent for pattern in patterns for path in folder.glob(pattern))
-        configs = {
-            run: read_json(run / "config.json") for run in runs if (run / "config.json").exists()
-        }
-        if found := [run for run, config in configs.items() if config.get("program") == "ood"]:
-            return found
-    return []
+    """Returns the folder if it is a finished OOD run, and else those up to three levels below."""
+    if (folder / "checkpoint.pt").exists() and _is_ood_run(folder):
+        return [folder]
+    patterns = ("*/checkpoint.pt", "*/*/checkpoint.pt", "*/*/*/checkpoint.pt")
+    runs = sorted(path.parent for pattern in patterns for path in folder.glob(pattern))
+    return list(filter(_is_ood_run, runs))

@@ -13,11 +13,12 @@ _PRECISION = (
     "of the matrix products. auto is bf16 where that is native, but fp32 for weights that were "
     "not trained in bf16"
 )
+_DEVICE = "cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one"
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """How one stage is optimised."""
+    """These settings say how one stage is optimised."""
 
     epochs: Annotated[float, "passes over the stage's images"] = 30
     batch_size: Annotated[int, "images in a step, over all processes"] = 24
@@ -38,21 +39,26 @@ class Schedule:
         require_positive(self, "epochs batch_size lr steps")
         require_at_least_zero(self, "backbone_lr lr_drops warmup weight_decay clip least_steps")
 
-    def implied(self, typed: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-        """A typed length replaces this schedule's, and moves its rate drops in proportion."""
-        steps = typed.get(f"{prefix}steps", None if f"{prefix}epochs" in typed else self.steps)
-        stretch = (steps or typed.get(f"{prefix}epochs", self.epochs)) / (self.steps or self.epochs)
-        drops = [drop * stretch for drop in self.lr_drops]
-        least = 0 if f"{prefix}epochs" in typed else self.least_steps
-        least = typed.get(f"{prefix}least_steps", least)
-        return {f"{prefix}steps": steps, f"{prefix}lr_drops": drops, f"{prefix}least_steps": least}
+    def implied(self, flags: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        """Returns what makes a typed length replace this one, with rate drops in proportion."""
+        steps, least_steps = self.steps, self.least_steps
+        if f"{prefix}epochs" in flags:
+            steps, least_steps = None, 0
+        steps = flags.get(f"{prefix}steps", steps)
+        length = steps or flags.get(f"{prefix}epochs", self.epochs)
+        stretch = length / (self.steps or self.epochs)
+        return {
+            f"{prefix}steps": steps,
+            f"{prefix}lr_drops": [drop * stretch for drop in self.lr_drops],
+            f"{prefix}least_steps": flags.get(f"{prefix}least_steps", least_steps),
+        }
 
 
 # Typed for the first stage, these also set the later stages.
 SHARED_BY_STAGES = {field.name for field in fields(Schedule)} - {"lr_drops"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RunConfig:
     preset: Annotated[
         Literal["paper", "laptop", "tiny"] | None,
@@ -69,9 +75,9 @@ class RunConfig:
 
 @dataclass(frozen=True)
 class Machine:
-    """How the work is done. These may change when a run resumes."""
+    """These settings say how the work is done. They may change when a run resumes."""
 
-    device: Annotated[str, "cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one"] = "auto"
+    device: Annotated[str, _DEVICE] = "auto"
     precision: Annotated[Precision, _PRECISION] = "auto"
     device_batch: Annotated[
         int | None, "images on a device at once; a step accumulates the rest. Default: by size"
@@ -91,9 +97,9 @@ class Machine:
         require_at_least_zero(self, "workers save_every feature_cache")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DetectorOptions:
-    """Of `predict.py` and `oddspot.load`."""
+    """These are the options of `predict.py` and `oddspot.load`."""
 
     min_score: Annotated[
         float | None,
@@ -107,7 +113,7 @@ class DetectorOptions:
         "score, and for a plain one distance, or energy without pretrained weights",
     ] = None
     precision: Annotated[Precision, _PRECISION] = "auto"
-    device: Annotated[str, "cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one"] = "auto"
+    device: Annotated[str, _DEVICE] = "auto"
     benchmark: Annotated[Literal["mowod", "sowod"] | None, "overrides an official file's"] = None
     task: Annotated[int | None, "overrides an official file's"] = None
     threshold: Annotated[float | None, "replaces O1O's unknown threshold"] = None
@@ -117,8 +123,14 @@ class DetectorOptions:
     font: Annotated[
         str | None, "for drawn names in a script that DejaVu Sans lacks, such as Chinese", "FILE"
     ] = None
+    feature_cache: Annotated[
+        float,
+        "gigabytes of DINOv2 features that --discover may keep in the cache folder on a CPU, where "
+        "teaching finds them again; 0 stores none",
+    ] = 10
 
     def __post_init__(self) -> None:
         require_fraction(self, "min_score threshold")
         require_positive(self, "short_side task")
+        require_at_least_zero(self, "feature_cache")
         require(self, "precision", "auto, fp32, bf16 or fp16", get_args(Precision).__contains__)

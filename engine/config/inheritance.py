@@ -20,6 +20,7 @@ SUPERSEDES = {
     "epochs": ("steps", "least_steps"),
     "steps": ("epochs",),
     "short_side": ("train_sides",),
+    "views": ("view_budget",),
     "cue": ("pseudo_labels",),
 }
 

@@ -18,13 +18,23 @@ from util.config import to_flat_dict
 
 EVALUATION_FLAGS = {"data", "ood_sets", "leave_out"}  # the weights do not depend on them
 _OOD = Schedule(
-    17.4, 16, 0.02, None, (12000, 16000), warmup=100, optimizer="sgd", clip=0, steps=18000
+    steps=18000,
+    epochs=17.4,
+    batch_size=16,
+    lr=0.02,
+    backbone_lr=None,
+    lr_drops=(12000, 16000),
+    warmup=100,
+    optimizer="sgd",
+    clip=0,
 )
 _IOD = replace(_OOD, batch_size=8, lr=0.005, warmup=0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OodConfig:
+    """Holds the sections of a run's settings. A third string is the prefix of their flags."""
+
     run: Annotated[RunConfig, "recipe"] = RunConfig()
     data: Annotated[OodDataConfig, "data"] = OodDataConfig()
     model: Annotated[RcnnConfig, "detector"] = RcnnConfig()
@@ -41,10 +51,12 @@ class OodConfig:
     )
 
     def schedule(self, stage: int) -> Schedule:
+        """Returns the schedule of stage 1, 2 or 3. An OOD detector has only the first."""
         return (self.train, self.train_second, self.train_third)[stage - 1]
 
 
 def training_settings(config: OodConfig) -> dict[str, Any]:
-    """Those that decide the weights."""
-    settings = {k: v for k, v in to_flat_dict(config).items() if k not in EVALUATION_FLAGS}
-    return {"program": "ood"} | settings
+    """Returns the settings that decide the weights, under their flags' names."""
+    settings = to_flat_dict(config)
+    deciding = {name: value for name, value in settings.items() if name not in EVALUATION_FLAGS}
+    return {"program": "ood"} | deciding

@@ -1,9 +1,10 @@
-"""Each recipe of `main_ood.py`, and how typed flags change one."""
+"""The presets of `main_ood.py`, and how inherited and typed flags change one."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+from datasets.benchmark import is_synthetic
 from datasets.ood import OodDataConfig
 from datasets.staged import host_of
 from datasets.transforms import ImageConfig
@@ -12,8 +13,10 @@ from engine.config.inheritance import Start, inherit
 from engine.config.ood import OodConfig
 from engine.config.presets import (
     LAPTOP_IMAGES,
+    area_ratio,
     default_preset,
     implied_by_backbone,
+    implied_by_images,
     implied_by_weights,
     implied_schedules,
     tiny_images,
@@ -23,10 +26,13 @@ from util.config import override, override_sections
 from util.errors import UserError
 
 LATER_STAGES = ("second_", "third_")  # the prefixes of their flags
-BOX_COUNTS = ("per_level", "proposals", "train_proposals", "region_samples")  # follow the size
+# These shrink with the area of the images, but not below `FEWEST_BOXES`.
+BOX_COUNTS = ("per_level", "proposals", "train_proposals", "region_samples")
+FEWEST_BOXES = 32
 
 
 def paper(benchmark: str) -> OodConfig:
+    """Returns the published recipe of the OOD protocol."""
     config = OodConfig()
     if benchmark != "bdd":
         return config
@@ -35,8 +41,8 @@ def paper(benchmark: str) -> OodConfig:
 
 
 def tiny(benchmark: str) -> OodConfig:
-    """Small enough for two CPU cores. Its settings were chosen with `--tuning-classes`."""
-    drawn = benchmark.startswith("scenes")
+    """Returns a recipe for two CPU cores. It was chosen with `--tuning-classes`."""
+    synthetic = is_synthetic(benchmark)
     return OodConfig(
         data=OodDataConfig(held_out=0.05),
         model=RcnnConfig(
@@ -45,26 +51,35 @@ def tiny(benchmark: str) -> OodConfig:
             width=32,
             hidden=128,
             finest_stride=8,
-            levels=1 if drawn else 3,
+            levels=1 if synthetic else 3,
             anchor_scale=3.5,
             anchor_samples=64,
             per_level=96,
-            proposals=24 if drawn else 48,
-            region_samples=24 if drawn else 32,
+            proposals=24 if synthetic else 48,
+            region_samples=24 if synthetic else 32,
             pool=4,
             foreground_share=0.6,
             box_weight=0.25,
         ),
         train=Schedule(
-            9, 8, 6e-3, None, (), cosine=True, warmup=50, optimizer="muon", weight_decay=0.1, clip=1
+            epochs=9,
+            batch_size=8,
+            lr=6e-3,
+            backbone_lr=None,
+            lr_drops=(),
+            cosine=True,
+            warmup=50,
+            optimizer="muon",
+            weight_decay=0.1,
+            clip=1,
         ),
-        images=tiny_images(drawn),
+        images=tiny_images(synthetic),
         baselines=BaselineConfig(queue=300, gan_width=8, safe_images=2000),
     )
 
 
 def laptop() -> OodConfig:
-    """A small Faster R-CNN on frozen DINOv2 features, which a CPU trains on photographs."""
+    """Returns a small Faster R-CNN on frozen DINOv2 features, which a CPU trains on photographs."""
     base = tiny("photographs")
     model = replace(
         base.model,
@@ -87,7 +102,7 @@ def laptop() -> OodConfig:
 
 
 def paper_host(benchmark: str) -> OodConfig:
-    """R50-C4, with the schedules of iOD's and OCA's releases."""
+    """Returns a ResNet-50 C4 detector, with the schedules of iOD's and OCA's releases."""
     model = RcnnConfig(
         anchor_scale=2, anchor_octaves=5, per_level=12000, train_proposals=2000, pool=14
     )
@@ -112,14 +127,14 @@ def paper_host(benchmark: str) -> OodConfig:
 
 
 def small_host(base: OodConfig, benchmark: str) -> OodConfig:
-    """`tiny` or `laptop`, with one map and three stages."""
+    """Returns `tiny` or `laptop` as iOD and OCA need it: with one feature map and three stages."""
     train = replace(base.train, epochs=4)
     model = replace(base.model, pool=6, anchor_octaves=base.model.levels)
     second = replace(train, epochs=2, lr=train.lr / 3, least_steps=train.least_steps // 2)
     third = replace(second, epochs=20, lr=train.lr / 10, warmup=10, least_steps=0)
     if host_of(benchmark) == "oca":
         second = third = replace(second, lr=train.lr / 2)
-        train = replace(train, epochs=2) if benchmark.startswith("scenes") else train
+        train = replace(train, epochs=2) if is_synthetic(benchmark) else train
     return replace(
         base,
         model=model,
@@ -131,20 +146,20 @@ def small_host(base: OodConfig, benchmark: str) -> OodConfig:
 
 
 def _recipe(preset: str, benchmark: str) -> OodConfig:
-    if preset == "paper":
-        base = paper(benchmark) if host_of(benchmark) == "ood" else paper_host(benchmark)
-    else:
-        base = laptop() if preset == "laptop" else tiny(benchmark)
-        base = base if host_of(benchmark) == "ood" else small_host(base, benchmark)
+    """Returns the preset's config, before any flag changes it."""
+    small = laptop() if preset == "laptop" else tiny(benchmark)
     if host_of(benchmark) == "ood":
-        return base
+        return paper(benchmark) if preset == "paper" else small
+    config = paper_host(benchmark) if preset == "paper" else small_host(small, benchmark)
     if benchmark == "scenes-open-vocabulary":  # here a colour is part of the class
-        vocabulary = replace(base.vocabulary, encoder="drawn")
-        base = replace(base, images=replace(base.images, recolour=False), vocabulary=vocabulary)
-    return replace(base, sr_vae=SrVaeConfig(cycle=False))  # it would work against novel classes
+        images = replace(config.images, recolour=False)
+        vocabulary = replace(config.vocabulary, encoder="drawn")
+        config = replace(config, images=images, vocabulary=vocabulary)
+    return replace(config, sr_vae=SrVaeConfig(cycle=False))  # it would work against novel classes
 
 
 def _check(config: OodConfig, start: Start[OodConfig] | None) -> None:
+    """Raises for settings of different sections that do not go together."""
     benchmark, vocabulary = str(config.data.benchmark), config.vocabulary
     earlier = start.config.data.benchmark if start else benchmark
     if earlier != benchmark and {host_of(earlier), host_of(benchmark)} != {"ood"}:
@@ -171,13 +186,13 @@ def _implied(recipe: OodConfig, model: RcnnConfig, flags: Mapping[str, Any]) -> 
         model.backbone_weights, recipe.model.backbone_weights, ["", *later]
     )
     implied |= implied_schedules(recipe.train, later, flags)
-    area = 1.0
-    if "short_side" in flags:
-        area = min(1, (flags["short_side"] / recipe.images.short_side) ** 2)
-        implied["train_sides"] = ()
+    implied |= implied_by_images(recipe.images, flags)
+    area = area_ratio(recipe.images, flags)
     for name in BOX_COUNTS:
         count = getattr(recipe.model, name)
-        implied[name] = None if count is None else max(min(count, 32), round(count * area))
+        if count is not None and count > FEWEST_BOXES:
+            count = max(FEWEST_BOXES, round(count * area))
+        implied[name] = count
     return implied
 
 

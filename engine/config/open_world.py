@@ -11,7 +11,7 @@ from models.config import LossConfig, ModelConfig, ProposalConfig, Scoring
 from util.config import require_at_least_zero, require_fraction, require_positive
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReplayConfig:
     replay: Annotated[bool, "after a later task's training, fine-tune on exemplars"] = True
     exemplars: Annotated[int, "keep this many of a class's best objects, and of its worst"] = 25
@@ -32,7 +32,7 @@ class ReplayConfig:
         require_at_least_zero(self, "keep_all")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EvaluationConfig:
     scoring: Annotated[
         Scoring,
@@ -52,8 +52,10 @@ class EvaluationConfig:
         require_fraction(self, "threshold")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config:
+    """Holds the sections of a task's settings. A third string is the prefix of their flags."""
+
     run: Annotated[RunConfig, "recipe"] = RunConfig()
     data: Annotated[DataConfig, "data"] = DataConfig()
     train: Annotated[Schedule, "training; typed, all but --lr-drops also reach later tasks"] = (
@@ -66,10 +68,17 @@ class Config:
     pseudo: Annotated[PseudoLabelConfig, "pseudo-labels"] = PseudoLabelConfig()
     proposals: Annotated[ProposalConfig, "proposal network", "proposal_"] = ProposalConfig()
     train_proposals: Annotated[Schedule, "its training", "proposal_"] = Schedule(
-        8, 16, 0.02, None, (6, 7), warmup=500, optimizer="sgd", clip=0
+        epochs=8,
+        batch_size=16,
+        lr=0.02,
+        backbone_lr=None,
+        lr_drops=(6, 7),
+        warmup=500,
+        optimizer="sgd",
+        clip=0,
     )
     train_later: Annotated[Schedule, "training on a later task's classes", "later_"] = Schedule(
-        10, lr=2e-5, lr_drops=()
+        epochs=10, lr=2e-5, lr_drops=()
     )
     replay: Annotated[ReplayConfig, "exemplars"] = ReplayConfig()
-    train_replay: Annotated[Schedule, "replay", "replay_"] = Schedule(20, lr_drops=(10,))
+    train_replay: Annotated[Schedule, "replay", "replay_"] = Schedule(epochs=20, lr_drops=(10,))

@@ -1,4 +1,4 @@
-"""Each recipe as a function that returns a whole config, and how typed flags change one."""
+"""The presets of `main_open_world.py`, and how inherited and typed flags change one."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,8 +10,10 @@ from engine.config.inheritance import Start, inherit
 from engine.config.open_world import Config, EvaluationConfig, ReplayConfig
 from engine.config.presets import (
     LAPTOP_IMAGES,
+    area_ratio,
     default_preset,
     implied_by_backbone,
+    implied_by_images,
     implied_by_weights,
     implied_schedules,
     tiny_images,
@@ -24,6 +26,7 @@ LATER_STAGES = ("later_", "replay_")  # the prefixes of their flags
 
 
 def paper(benchmark: str) -> Config:
+    """Returns O1O's published recipe."""
     config = Config()
     if benchmark != "sowod":
         return config
@@ -36,39 +39,52 @@ def paper(benchmark: str) -> Config:
 
 
 def released_prob(benchmark: str, task: int) -> Config:
-    """PROB's own schedule, which O1O's Table 3 quotes for PROB on plain Deformable DETR."""
+    """Returns PROB's schedule, which O1O's Table 3 quotes for PROB on plain Deformable DETR."""
     config = paper(benchmark)
-    drop, replays = 35, {2: (60, 40), 3: (60, 35), 4: (70, 50)}
     if benchmark == "sowod":
-        drop, replays = 31, {2: (70, 50), 3: (70, 50), 4: (90, 50)}
-    replay_epochs, replay_drop = replays.get(task, replays[2])
+        drop = 31
+        replay_epochs, replay_drop = (90 if task == 4 else 70), 50
+    else:
+        drop = 35
+        replay_epochs = 70 if task == 4 else 60
+        replay_drop = {3: 35, 4: 50}.get(task, 40)
     return replace(
         config,
-        train=Schedule(41, 20, lr_drops=(drop,)),
+        train=Schedule(epochs=41, batch_size=20, lr_drops=(drop,)),
         train_later=replace(config.train_later, batch_size=20),
-        train_replay=Schedule(replay_epochs, 20, lr_drops=(replay_drop,)),
+        train_replay=Schedule(epochs=replay_epochs, batch_size=20, lr_drops=(replay_drop,)),
         replay=replace(config.replay, keep_moments=False, exemplars=20 if task == 4 else 25),
     )
 
 
 def tiny(benchmark: str) -> Config:
-    """Small enough for two CPU cores. Its settings were chosen on scenes' validation split."""
-    drawn = benchmark == "scenes"
-    schedule = Schedule(9, 8, 3e-3, None, (), cosine=True, warmup=50, weight_decay=0.05, clip=1)
+    """Returns a recipe for two CPU cores. It was chosen on the validation split of scenes."""
+    synthetic = benchmark == "scenes"
+    schedule = Schedule(
+        epochs=9,
+        batch_size=8,
+        lr=3e-3,
+        backbone_lr=None,
+        lr_drops=(),
+        cosine=True,
+        warmup=50,
+        weight_decay=0.05,
+        clip=1,
+    )
     return Config(
         train=schedule,
         evaluation=EvaluationConfig(scoring="objectness"),
-        images=tiny_images(drawn),
+        images=tiny_images(synthetic),
         model=ModelConfig(
             backbone="tiny",
             backbone_weights="none",
             width=64,
             heads=8,
-            levels=1 if drawn else 3,
+            levels=1 if synthetic else 3,
             encoder_layers=0,
             decoder_layers=3,
             feedforward=128,
-            queries=16 if drawn else 50,
+            queries=16 if synthetic else 50,
         ),
         loss=LossConfig(
             l1_weight=3,
@@ -80,7 +96,7 @@ def tiny(benchmark: str) -> Config:
             local_denoising_divisor=False,
         ),
         pseudo=PseudoLabelConfig(
-            cue="normals" if drawn else "rgb", pseudo_count=5, pseudo_score=0.45, pseudo_iou=0.3
+            cue="normals" if synthetic else "rgb", pseudo_count=5, pseudo_score=0.45, pseudo_iou=0.3
         ),
         proposals=ProposalConfig(
             backbone="tiny",
@@ -88,7 +104,7 @@ def tiny(benchmark: str) -> Config:
             width=32,
             hidden=128,
             finest_stride=8,
-            levels=1 if drawn else 3,
+            levels=1 if synthetic else 3,
             anchor_scale=4,
             anchor_samples=8,  # more would draw the unknown objects as negatives
             per_level=24,
@@ -98,19 +114,30 @@ def tiny(benchmark: str) -> Config:
         train_proposals=replace(schedule, epochs=1.5, lr=2e-3, warmup=20),
         train_later=replace(schedule, epochs=6, lr=2e-3),
         replay=ReplayConfig(
-            replay_caps=(300, 500, 650, 800) if drawn else ReplayConfig.replay_caps
+            replay_caps=(300, 500, 650, 800) if synthetic else ReplayConfig.replay_caps
         ),
         train_replay=replace(schedule, epochs=20, lr=2e-3),
     )
 
 
 def laptop() -> Config:
-    """A small O1O on frozen DINOv2 features, which a CPU trains on photographs."""
+    """Returns a small O1O on frozen DINOv2 features, which a CPU trains on photographs."""
+    base = tiny("photographs")
     schedule = Schedule(
-        12, 8, 2e-3, 1e-5, (), True, 50, "muon", weight_decay=0.05, clip=1, least_steps=1000
+        epochs=12,
+        batch_size=8,
+        lr=2e-3,
+        backbone_lr=1e-5,
+        lr_drops=(),
+        cosine=True,
+        warmup=50,
+        optimizer="muon",
+        weight_decay=0.05,
+        clip=1,
+        least_steps=1000,
     )
     return replace(
-        tiny("photographs"),
+        base,
         train=schedule,
         images=LAPTOP_IMAGES,
         model=ModelConfig(
@@ -125,7 +152,7 @@ def laptop() -> Config:
             queries=60,
             dense_queries=True,
         ),
-        loss=replace(tiny("photographs").loss, denoising_groups=0, objectness_weight=1),
+        loss=replace(base.loss, denoising_groups=0, objectness_weight=1),
         pseudo=PseudoLabelConfig(cue="features", pseudo_count=5, pseudo_score=0.3, pseudo_iou=0.3),
         replay=ReplayConfig(keep_all=300),
         train_later=replace(schedule, epochs=6, lr=1.5e-3, warmup=20, least_steps=300),
@@ -134,6 +161,7 @@ def laptop() -> Config:
 
 
 def _recipe(flags: Mapping[str, Any], task: int, start: Start[Config] | None) -> Config:
+    """Returns the preset's config, before any flag changes it."""
     benchmark = flags["benchmark"]
     if flags["preset"] == "tiny":
         return tiny(benchmark)
@@ -150,7 +178,7 @@ def _recipe(flags: Mapping[str, Any], task: int, start: Start[Config] | None) ->
 def _model(model: ModelConfig, flags: Mapping[str, Any]) -> ModelConfig:
     """Returns the detector's section as the flags change it."""
     implied = implied_by_backbone(model, flags)
-    on_dinov2 = flags.get("backbone", model.backbone).startswith("dinov2")
+    on_dinov2 = implied["backbone"].startswith("dinov2")
     if not on_dinov2 or flags.get("architecture") == "deformable":
         implied["dense_queries"] = False
     return override(model, implied | dict(flags))
@@ -164,6 +192,8 @@ def _implied_for_proposals(recipe: Config, flags: Mapping[str, Any]) -> dict[str
         implied["proposal_backbone_weights"] = "none"
     weights = (implied | dict(flags)).get("proposal_backbone_weights", network.backbone_weights)
     implied |= implied_by_weights(weights, network.backbone_weights, ["proposal_"])
+    per_level = round(network.per_level * area_ratio(recipe.images, flags))
+    implied["proposal_per_level"] = max(20, per_level)
 
     # A smaller batch takes a rate that is smaller in proportion.
     batch_size = min(flags.get("batch_size", schedule.batch_size), schedule.batch_size)
@@ -181,10 +211,7 @@ def _implied(recipe: Config, model: ModelConfig, flags: Mapping[str, Any]) -> di
     )
     implied |= implied_schedules(recipe.train, later, flags)
     implied |= _implied_for_proposals(recipe, flags)
-    if "short_side" in flags:
-        area = min(1, (flags["short_side"] / recipe.images.short_side) ** 2)
-        per_level = max(20, round(recipe.proposals.per_level * area))
-        implied |= {"train_sides": (), "crop": False, "proposal_per_level": per_level}
+    implied |= implied_by_images(recipe.images, flags)
     if not model.objectness:
         implied["scoring"] = "paper"
     return implied

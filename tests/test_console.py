@@ -1,0 +1,73 @@
+"""How a command ends when its input is bad, and goes on when nobody reads its output."""
+
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from tests.conftest import ROOT, TWO_PROCESSES, command
+
+CHATTY = """
+import os, sys
+from util.errors import one_line_errors
+from util.process import log, progress
+
+@one_line_errors()
+def main():
+    log("the first line")
+    sys.stdin.read()
+    with open(sys.argv[1], "w") as result:
+        for step in progress(range(3), "work"):
+            log("x" * 10_000)
+            print("short", file=sys.stderr)
+            os.write(1, b"as a library in C would")
+        result.write("done")
+    print("the last line stays in the buffer")
+
+main()
+"""
+FAILING = """
+import os, time
+from util.errors import UserError, one_line_errors
+
+@one_line_errors()
+def main():
+    if os.environ["RANK"] == "1":
+        raise UserError("a.json is cut short; save it again")
+    time.sleep(60)
+
+main()
+"""
+
+
+@pytest.mark.parametrize("streams", [["stdout"], ["stdout", "stderr"]])
+@pytest.mark.parametrize("connect", [os.pipe, pty.openpty])
+def test_the_work_goes_on_after_the_reader_has_left(tmp_path, connect, streams):
+    reader, writer = connect()
+    with subprocess.Popen(
+        [sys.executable, "-c", CHATTY, tmp_path / "result"],
+        cwd=ROOT,
+        stdin=subprocess.PIPE,
+        **dict.fromkeys(streams, writer),
+    ) as process:
+        os.close(writer)
+        os.read(reader, 1)
+        os.close(reader)
+        process.communicate()
+    assert (process.returncode, (tmp_path / "result").read_text()) == (0, "done")
+
+
+@pytest.mark.parametrize("closing", [">&-", "2>&-", ">&- 2>&-"])
+def test_the_work_is_done_with_closed_streams(tmp_path, closing):
+    line = f'"$0" -c "$1" "$2" < /dev/null {closing}'
+    done = command("bash", "-c", line, sys.executable, CHATTY, tmp_path / "result")
+    assert (done.returncode, (tmp_path / "result").read_text()) == (0, "done"), done.stderr
+
+
+def test_torchruns_report_ends_with_our_line(tmp_path):
+    (tmp_path / "failing.py").write_text(FAILING)
+    done = command(*TWO_PROCESSES, tmp_path / "failing.py", env={"PYTHONPATH": str(ROOT)})
+    last = done.stderr.rstrip("=\n").splitlines()[-1]
+    assert (done.returncode, last.strip()) == (1, "error: a.json is cut short; save it again")
