@@ -46,10 +46,10 @@ def log(text: str) -> None:
 
 def progress(items: Iterable[Any] | None, title: str, **options: Any) -> "tqdm[Any]":
     """Returns a progress bar. In a log file it writes a line every half minute."""
+    options.setdefault("disable", not is_main_process())
     return tqdm(
         items,
         desc=title,
-        disable=not is_main_process(),
         dynamic_ncols=True,
         mininterval=0.2 if sys.stderr.isatty() else 30,
         maxinterval=60,
