@@ -42,8 +42,8 @@ class Command:
 
     task: Annotated[
         int | None,
-        "from 1; task N starts from task N-1 in the same --output. Default: 1, or the task after "
-        "--checkpoint's, or with --eval every trained task",
+        "the task to train; task N starts from task N-1 in the same --output. Default: 1, or the "
+        "task after --checkpoint's, or with --eval every trained task",
     ] = None
     eval: Annotated[bool, "evaluate only"] = False
     teach: Annotated[
@@ -60,7 +60,8 @@ class Command:
     ] = None
     output: Annotated[
         str | None,
-        "gets task<N>/. Default: runs/<benchmark>/<method>, or with --teach the checkpoint's run",
+        "the run's folder, which gets task<N>/. Default: runs/<benchmark>/<method>, or with "
+        "--teach the checkpoint's run",
         "DIR",
     ] = None
     download: Annotated[bool, "fetch the VOC and COCO archives that are missing"] = False
@@ -103,7 +104,8 @@ class OodCommand:
     ] = None
     output: Annotated[
         str | None,
-        "Default: runs/<benchmark>/<method>; with --eval and no --method, runs/<benchmark>",
+        "the run's folder. Default: runs/<benchmark>/<method>; with --eval and no --method, "
+        "runs/<benchmark>",
         "DIR",
     ] = None
     download: Annotated[bool, "fetch the VOC and COCO archives that are missing"] = False

@@ -10,8 +10,8 @@ from util.config import require, require_at_least_zero, require_fraction, requir
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 _PRECISION = (
-    "of the matrix products. auto is bf16 where that is native, but fp32 for weights that were "
-    "not trained in bf16"
+    "the number format of matrix products. auto is bf16 where that is native, but fp32 for weights "
+    "that were not trained in bf16"
 )
 _DEVICE = "cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one"
 
@@ -23,17 +23,19 @@ class Schedule:
     epochs: Annotated[float, "passes over the stage's images"] = 30
     batch_size: Annotated[int, "images in a step, over all processes"] = 24
     lr: Annotated[float, "peak learning rate"] = 2e-4
-    backbone_lr: Annotated[float | None, "the backbone's; without it, the same"] = 2e-5
-    lr_drops: Annotated[tuple[float, ...], "epochs after which the rates fall tenfold"] = (17,)
-    cosine: Annotated[bool, "let the rates fall to 0 along a cosine"] = False
-    warmup: Annotated[int, "steps over which the rates rise"] = 0
+    backbone_lr: Annotated[float | None, "the backbone's peak learning rate, if not --lr"] = 2e-5
+    lr_drops: Annotated[tuple[float, ...], "epochs after which the learning rates fall tenfold"] = (
+        17,
+    )
+    cosine: Annotated[bool, "let the learning rates fall to 0 along a cosine"] = False
+    warmup: Annotated[int, "steps over which the learning rates rise to their peak"] = 0
     optimizer: Annotated[
         Literal["adamw", "sgd", "muon"], "sgd has momentum 0.9; muon needs fewer steps"
     ] = "adamw"
-    weight_decay: Annotated[float, "on every trained parameter"] = 1e-4
+    weight_decay: Annotated[float, "the weight decay of every trained parameter"] = 1e-4
     clip: Annotated[float, "largest gradient norm; 0 does not clip"] = 0.1
     steps: Annotated[int | None, "takes the place of --epochs; --lr-drops then counts steps"] = None
-    least_steps: Annotated[int, "add epochs to reach this many, unless --epochs is typed"] = 0
+    least_steps: Annotated[int, "train for at least this many steps, unless --epochs is typed"] = 0
 
     def __post_init__(self) -> None:
         require_positive(self, "epochs batch_size lr steps")
@@ -60,13 +62,15 @@ SHARED_BY_STAGES = {field.name for field in fields(Schedule)} - {"lr_drops"}
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
+    """These settings concern every stage of a run."""
+
     preset: Annotated[
         Literal["paper", "laptop", "tiny"] | None,
         "the recipe that the other flags change. Default: paper; on your own dataset laptop, which "
         "a CPU can train; on scenes tiny, which downloads nothing",
     ] = None
-    seed: Annotated[int, "of the weights, the data order and the augmentation"] = 42
-    max_steps: Annotated[int | None, "cut each training stage short"] = None
+    seed: Annotated[int, "seeds the weights, the data order and the augmentation"] = 42
+    max_steps: Annotated[int | None, "end each training stage after this many steps"] = None
 
     def __post_init__(self) -> None:
         require_at_least_zero(self, "seed")
@@ -89,7 +93,7 @@ class Machine:
     compile: Annotated[
         bool, "train the transformer's layers through torch.compile; open world only"
     ] = False
-    log_every: Annotated[int, "steps between points of the curves"] = 20
+    log_every: Annotated[int, "steps between points of the TensorBoard curves"] = 20
     save_every: Annotated[float, "seconds between the checkpoints that a run resumes from"] = 120
 
     def __post_init__(self) -> None:
@@ -114,8 +118,11 @@ class DetectorOptions:
     ] = None
     precision: Annotated[Precision, _PRECISION] = "auto"
     device: Annotated[str, _DEVICE] = "auto"
-    benchmark: Annotated[Literal["mowod", "sowod"] | None, "overrides an official file's"] = None
-    task: Annotated[int | None, "overrides an official file's"] = None
+    benchmark: Annotated[
+        Literal["mowod", "sowod"] | None,
+        "the benchmark of an official O1O file, if it names another",
+    ] = None
+    task: Annotated[int | None, "the task of an official O1O file, if it names another"] = None
     threshold: Annotated[float | None, "replaces O1O's unknown threshold"] = None
     names: Annotated[
         str | None, "an open-vocabulary detector's classes, with commas between", "LIST"
@@ -133,4 +140,5 @@ class DetectorOptions:
         require_fraction(self, "min_score threshold")
         require_positive(self, "short_side task")
         require_at_least_zero(self, "feature_cache")
-        require(self, "precision", "auto, fp32, bf16 or fp16", get_args(Precision).__contains__)
+        precisions = get_args(Precision)  # `oddspot.load` has no parser to check it
+        require(self, "precision", "auto, fp32, bf16 or fp16", lambda name: name in precisions)

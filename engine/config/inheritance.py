@@ -1,4 +1,4 @@
-"""Which flags a run takes from the checkpoint that it starts from.
+"""Decides which flags a run takes from the checkpoint that it starts from.
 
 A setting comes from the last of these that gives it: the preset, an inherited flag, what a typed
 flag implies, a typed flag.
@@ -35,31 +35,40 @@ class Start(Protocol[C_co]):
     def flags(self) -> dict[str, Any]: ...
 
 
+def _superseded(typed: Mapping[str, Any], stage: str, is_later: bool) -> set[str]:
+    """Returns the flags with a stage's prefix that the typed flags replace or supersede."""
+    names = {name.removeprefix(stage) for name in typed if name.startswith(stage)}
+    if is_later:
+        names |= typed.keys() & SHARED_BY_STAGES
+    names |= {other for name in names for other in SUPERSEDES.get(name, ())}
+    return {stage + name for name in names}
+
+
+def _length(flags: Mapping[str, Any], stage: str) -> Any:
+    """Returns the steps or else the epochs that the flags give a stage, or None."""
+    return flags.get(f"{stage}steps") or flags.get(f"{stage}epochs")
+
+
 def inherit(
     start: Start[Any], typed: Mapping[str, Any], later_stages: Sequence[str]
 ) -> dict[str, Any]:
     """Returns the stored flags that no typed flag replaces or supersedes.
 
-    `later_stages` are the prefixes of the schedules that the first stage's flags reach. The model's
-    flags are left out, because a run takes that section whole from `start.config`.
+    A stage is known by the prefix of its flags, and the first stage has none. Its flags also reach
+    `later_stages`. The model's flags are left out: a run takes that section from `start.config`.
     """
-    settings = to_flat_dict(start.config)
-    stages = [name.removesuffix("lr_drops") for name in settings if name.endswith("lr_drops")]
-    dropped = {*typed, *asdict(start.config.model)}
-    stretched = {}
+    settings, flags = to_flat_dict(start.config), dict(start.flags)
+    stages = [name.removesuffix("epochs") for name in settings if name.endswith("epochs")]
+    dropped = set(asdict(start.config.model))
     for stage in stages:
-        # The typed flags that reach this stage, by their names without a prefix.
-        reaching = {
-            name.removeprefix(stage): typed[name] for name in typed if name.startswith(stage)
-        }
-        length = reaching.get("steps") or reaching.get("epochs")
-        if stage in later_stages:
-            shared = typed.keys() & SHARED_BY_STAGES
-            reaching = {name: typed[name] for name in shared} | reaching
-            length = length or typed.get("steps") or typed.get("epochs")
-        for name in reaching:
-            dropped |= {stage + other for other in (name, *SUPERSEDES.get(name, ()))}
-        if length and (drops := start.flags.get(f"{stage}lr_drops")):
-            stretch = length / (settings[f"{stage}steps"] or settings[f"{stage}epochs"])
-            stretched[f"{stage}lr_drops"] = [drop * stretch for drop in drops]
-    return {name: value for name, value in (start.flags | stretched).items() if name not in dropped}
+        is_later = stage in later_stages
+        dropped |= _superseded(typed, stage, is_later)
+
+        # Stored rate drops keep their place in a stage whose length is typed.
+        length = _length(typed, stage)
+        if is_later and not length:
+            length = _length(typed, "")
+        if length and (drops := flags.get(f"{stage}lr_drops")):
+            stretch = length / _length(settings, stage)
+            flags[f"{stage}lr_drops"] = [drop * stretch for drop in drops]
+    return {name: value for name, value in flags.items() if name not in dropped}

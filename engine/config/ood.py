@@ -46,7 +46,7 @@ class OodConfig:
     incremental: Annotated[IncrementalConfig, "iOD"] = IncrementalConfig()
     vocabulary: Annotated[VocabularyConfig, "OCA"] = VocabularyConfig()
     train_second: Annotated[Schedule, "stage 2 of iOD and OCA", "second_"] = _IOD
-    train_third: Annotated[Schedule, "their stage 3", "third_"] = replace(
+    train_third: Annotated[Schedule, "stage 3 of iOD and OCA", "third_"] = replace(
         _IOD, lr=1e-4, lr_drops=(), steps=5000
     )
 

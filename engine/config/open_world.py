@@ -13,6 +13,8 @@ from util.config import require_at_least_zero, require_fraction, require_positiv
 
 @dataclass(frozen=True, kw_only=True)
 class ReplayConfig:
+    """These settings choose the exemplars, which keep earlier classes from being forgotten."""
+
     replay: Annotated[bool, "after a later task's training, fine-tune on exemplars"] = True
     exemplars: Annotated[int, "keep this many of a class's best objects, and of its worst"] = 25
     keep_all: Annotated[int, "a task with up to this many images keeps them all as exemplars"] = 0
@@ -34,13 +36,18 @@ class ReplayConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationConfig:
+    """These settings choose the test images and the scoring. No weight depends on them."""
+
     scoring: Annotated[
         Scoring,
-        "objectness is ours, and the default under tiny; paper is equations 1 and 2; the rest are "
-        "O1O's ablations. metrics.json gives them all under by_scoring",
+        "how unknown objects are scored: objectness is ours, and the default under tiny and "
+        "laptop; paper is O1O's equations 1 and 2; the rest are its ablations. metrics.json gives "
+        "them all under by_scoring",
     ] = "paper"
     threshold: Annotated[float | None, "replaces O1O's fitted unknown threshold"] = None
-    eval_on: Annotated[Literal["test", "val", "train"], "only scenes has val"] = "test"
+    eval_on: Annotated[
+        Literal["test", "val", "train"], "the split to evaluate on; only scenes has val"
+    ] = "test"
     test_list: Annotated[
         Literal["clean", "repeats"], "M-OWOD's 9,119 test images, or its older 10,246 lines"
     ] = "clean"
@@ -67,18 +74,22 @@ class Config:
     loss: Annotated[LossConfig, "losses and denoising"] = LossConfig()
     pseudo: Annotated[PseudoLabelConfig, "pseudo-labels"] = PseudoLabelConfig()
     proposals: Annotated[ProposalConfig, "proposal network", "proposal_"] = ProposalConfig()
-    train_proposals: Annotated[Schedule, "its training", "proposal_"] = Schedule(
-        epochs=8,
-        batch_size=16,
-        lr=0.02,
-        backbone_lr=None,
-        lr_drops=(6, 7),
-        warmup=500,
-        optimizer="sgd",
-        clip=0,
+    train_proposals: Annotated[Schedule, "training of the proposal network", "proposal_"] = (
+        Schedule(
+            epochs=8,
+            batch_size=16,
+            lr=0.02,
+            backbone_lr=None,
+            lr_drops=(6, 7),
+            warmup=500,
+            optimizer="sgd",
+            clip=0,
+        )
     )
     train_later: Annotated[Schedule, "training on a later task's classes", "later_"] = Schedule(
         epochs=10, lr=2e-5, lr_drops=()
     )
     replay: Annotated[ReplayConfig, "exemplars"] = ReplayConfig()
-    train_replay: Annotated[Schedule, "replay", "replay_"] = Schedule(epochs=20, lr_drops=(10,))
+    train_replay: Annotated[Schedule, "training on the exemplars", "replay_"] = Schedule(
+        epochs=20, lr_drops=(10,)
+    )
