@@ -1,10 +1,12 @@
-"""A frozen backbone's features on disk, so that a CPU computes them once for each picture."""
+"""A frozen backbone's features on disk, so that a CPU computes them once for each image."""
 
 import hashlib
 import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,43 +19,61 @@ VERSION = 1  # raise it with any change to how features are computed or stored
 
 
 class FeatureCache:
-    """Within the budget, it makes room by deleting what this run has not read. Past that, features
-    are computed each time. They are rounded to 16 bits either way, so no result depends on it."""
+    """Stores features until the folder holds `gigabytes`, and computes the rest each time.
+
+    In a full folder, a new file replaces its own size of the least recently used ones that this
+    run has not read. A folder that another run has filled past this budget is therefore not cut
+    down to it. Features are rounded to 16 bits either way, so no result depends on the cache.
+    """
 
     def __init__(self, network: nn.Module, precision: str, gigabytes: float) -> None:
         state = hashlib.sha256(precision.encode())
         for weights in network.parameters():
             state.update(weights.detach().contiguous().numpy().data)
-        self.folder, self.prefix = cache_folder() / f"features-v{VERSION}", state.hexdigest()[:16]
-        self.started, self.free = time.time(), gigabytes * 1e9
-        self.older: list[tuple[float, int, str]] = []  # the least recently used last
+        self.folder = cache_folder() / f"features-v{VERSION}"
+        self.prefix = state.hexdigest()[:16]
+        self.started = time.time()
+        self.budget = gigabytes * 1e9
+        self.written = self.evicted = 0  # bytes, by this run
+
+    def __call__(self, key: str, compute: Callable[[], Tensor]) -> Tensor:
+        """Returns the features that are stored under `key`, or else computes and stores them."""
+        path = self.folder / f"{self.prefix}-{key}.npy"
+        with suppress(OSError):  # absent, or in a read-only cache
+            os.utime(path)
+        with suppress(OSError, ValueError, EOFError):  # absent or cut short
+            return torch.from_numpy(np.load(path))
+        features = compute().half()
+        try:
+            if self._make_room(features.nbytes):
+                with atomic_write(path, durable=False) as file:
+                    np.save(file, features.numpy())
+                self.written += features.nbytes
+        except (UserError, OSError):  # a full or read-only disk need cost only speed
+            self.budget = 0
+        return features
+
+    @cached_property
+    def _found(self) -> tuple[float, list[tuple[float, int, Path]]]:
+        """Returns the bytes that were free, and the files with the least recently used last."""
+        files = []
         for path in self.folder.glob("*.npy"):
             with suppress(FileNotFoundError):  # other runs share the folder
                 status = path.stat()
-                self.older.append((status.st_mtime, status.st_size, path.name))
-                self.free -= status.st_size
-        self.older.sort(reverse=True)
+                files.append((status.st_mtime, status.st_size, path))
+        free = self.budget - sum(size for _, size, _ in files)
+        return max(free, 0), sorted(files, reverse=True)
 
-    def _has_room(self, size: int) -> bool:
-        while self.free < size and self.older:
-            _, old_size, name = self.older.pop()
+    def _make_room(self, size: int) -> bool:
+        """Evicts what a new file needs, and tells whether it may be stored."""
+        needed = self.written + size
+        if needed > self.budget:
+            return False
+        free, files = self._found
+        while needed > free + self.evicted and files:
+            _, old_size, path = files.pop()
             with suppress(FileNotFoundError):
-                if (self.folder / name).stat().st_mtime < self.started:
-                    (self.folder / name).unlink()
-                    self.free += old_size
-        return self.free >= size
-
-    def __call__(self, key: str, compute: Callable[[], Tensor]) -> Tensor:
-        path = self.folder / f"{self.prefix}-{key}.npy"
-        with suppress(OSError, ValueError, EOFError):  # absent or cut short: compute it again
-            os.utime(path)
-            return torch.from_numpy(np.load(path))
-        features = compute().half()
-        if self._has_room(features.nbytes):
-            self.free -= features.nbytes
-            try:
-                with atomic_write(path, durable=False) as file:
-                    np.save(file, features.numpy())
-            except UserError:  # a full disk costs speed, and need not cost the run
-                self.free, self.older = 0, []
-        return features
+                if path.stat().st_mtime < self.started:
+                    path.unlink()
+                    self.evicted += old_size
+        return needed <= free + self.evicted

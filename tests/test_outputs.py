@@ -1,11 +1,14 @@
 """Commands replace only what they wrote, and never find it among their inputs."""
 
 import json
+import os
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
+from engine.feature_cache import FeatureCache
 from util.errors import UserError
 from util.image_files import files_under, find_images
 from util.outputs import RUN_NAMES, claim_outputs, is_output, outputs_in
@@ -75,3 +78,19 @@ def test_content_decides_what_is_an_image_or_a_video(tmp_path):
     assert images == ["a", "b.dat", "c.PGM", "damaged.jpg"]
     others = [path for path in files_under(tmp_path) if path.name not in images]
     assert [path.name for path in others if is_video(path)] == ["clip.bin"]
+
+
+def test_a_small_cache_budget_evicts_only_what_it_needs(tmp_path, monkeypatch):
+    monkeypatch.setenv("ODDSPOT_CACHE", str(tmp_path))
+    network = torch.nn.Linear(2, 2)
+
+    def stored_after(gigabytes, keys):
+        for path in tmp_path.rglob("*.npy"):
+            os.utime(path, (0, path.stat().st_mtime - 10))
+        cache = FeatureCache(network, "fp32", gigabytes)
+        assert all(cache(key, lambda: torch.ones(1000)).sum() == 1000 for key in keys)
+        return {path.stem[-1] for path in tmp_path.rglob("*.npy")}
+
+    assert stored_after(1, "abcdefgh") == stored_after(0, "xy") == set("abcdefgh")
+    after = stored_after(5e-6, "xyz")  # room for two
+    assert len(after) == 8 and after - set("abcdefgh") == set("xy")

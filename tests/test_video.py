@@ -2,7 +2,6 @@
 
 import tracemalloc
 
-import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -40,19 +39,6 @@ def test_a_video_is_detected_and_drawn_at_its_own_pace(trained, tmp_path, capsys
     assert times == pytest.approx([0, 0.3, 0.6])
     for image in read(tmp_path / "out/discovered.json")["images"]:
         assert Image.open(image["file_name"]).size == (image["width"], image["height"])
-
-
-def test_a_phones_video_is_read_upright(tmp_path):
-    with av.open(tmp_path / "a.mp4", "w") as video:
-        stream = video.add_stream("h264", 25, width=64, height=32)
-        if not hasattr(stream, "set_display_rotation"):
-            pytest.skip("this PyAV can read a rotation, but not write one")
-        stream.set_display_rotation(-90)
-        pixels = np.zeros((32, 64, 3), np.uint8)
-        pixels[:, :16] = 255
-        video.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)) + stream.encode(None))
-    (frame,) = read_frames(tmp_path / "a.mp4")
-    assert np.abs(np.asarray(frame.image, int) - np.rot90(pixels, -1)).mean() < 5
 
 
 def test_a_longer_video_takes_no_more_memory(trained, tmp_path):

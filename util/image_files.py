@@ -1,62 +1,79 @@
-"""Finding images and videos, and giving each an id."""
+"""Finding the files and images under a folder, and giving each an id."""
 
 import mimetypes
 import os
 import re
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from util.errors import UserError
-from util.images import image_formats
+from util.images import image_formats, is_thumbnail
 from util.outputs import is_output, outputs_in
+from util.report import InputReport
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".avif", ".bmp", ".tif", ".tiff", ".webp")
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mpg", ".mpeg")
 CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x19]")  # no text file holds one
+SKIPPED_OUTPUTS = "files and folders skipped because oddspot wrote them"
 
 
-def files_under(folder: Path) -> list[Path]:
+def files_under(folder: Path, report: InputReport | None = None) -> list[Path]:
     """Returns the files at any depth, sorted, without hidden ones and without our own outputs.
 
-    Linked folders are followed, unless they lead back up. A folder is listed only once, under
-    its real name if that lies in `folder` too.
+    Linked folders are followed, unless they lead back up. A folder is listed only once, under its
+    real name if that lies in `folder` too. Broken links and folders that cannot be listed are
+    returned as files, so that the caller can name them.
     """
-    if not folder.is_dir():
-        return []
+    report = InputReport() if report is None else report
     files: list[str] = []
-    visited: set[str] = set()
-    pending = deque([str(folder)])
+    visited: set[Path] = set()
+    pending = deque([folder] if folder.is_dir() else [])
     while pending:
         current = pending.popleft()
-        if (real := os.path.realpath(current)) in visited:
+        if current.resolve() in visited:
+            report.add("linked folders skipped because they repeat another", current)
             continue
-        visited.add(real)
-        for entry in _entries(current):
-            if not entry.is_dir():
-                if entry.is_file() or entry.is_symlink():  # a broken link is named when it is read
+        visited.add(current.resolve())
+        try:
+            entries = _users_entries(current, report)
+        except PermissionError:
+            files.append(str(current))
+            continue
+        for entry in entries:
+            if not entry.is_symlink():
+                if entry.is_dir():
+                    pending.appendleft(Path(entry.path))
+                elif entry.is_file():
                     files.append(entry.path)
-            elif not entry.is_symlink():
-                pending.appendleft(entry.path)
-            elif not _leads_up(entry.path, (real, folder)) and not is_output(Path(entry.path)):
-                pending.append(entry.path)  # after every real folder
-    return [Path(file) for file in sorted(files, key=lambda file: file.split(os.sep))]  # noqa: PTH206
+            elif not (link := Path(entry.path)).is_dir():
+                files.append(entry.path)
+            elif _leads_up(link, (current, folder)):
+                report.add("linked folders skipped because they lead back up", link)
+            elif is_output(link):
+                report.add(SKIPPED_OUTPUTS, link)
+            else:
+                pending.append(link)  # after every real folder
+    files.sort(key=lambda file: file.split(os.sep))  # noqa: PTH206 - as paths sort, but faster
+    return [Path(file) for file in files]
 
 
-def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
+def _users_entries(folder: Path, report: InputReport) -> list[os.DirEntry[str]]:
+    """Lists a folder without hidden entries and without what a command wrote there."""
     with os.scandir(folder) as listing:
         entries = {entry.name: entry for entry in listing}
-    outputs = outputs_in(Path(folder), entries)
-    return (entries[name] for name in sorted(entries) if name[0] != "." and name not in outputs)
+    outputs = outputs_in(folder, entries)
+    for name in sorted(outputs):
+        report.add(SKIPPED_OUTPUTS, folder / name)
+    return [entries[name] for name in sorted(entries) if name[0] != "." and name not in outputs]
 
 
-def _leads_up(link: str, folders: Sequence[str | Path]) -> bool:
-    target = Path(link).resolve()
-    return any(Path(folder).resolve().is_relative_to(target) for folder in folders)
+def _leads_up(link: Path, folders: Iterable[Path]) -> bool:
+    return any(folder.resolve().is_relative_to(link.resolve()) for folder in folders)
 
 
 @cache
@@ -67,19 +84,24 @@ def image_suffixes() -> tuple[str, ...]:
 
 
 @cache
-def media_type(suffix: str) -> str:
-    """Returns the MIME type that a suffix stands for, such as "text/xml", or ""."""
-    return mimetypes.MimeTypes().types_map[True].get(suffix, "")  # the same on every system
+def _media_types() -> dict[str, str]:
+    return mimetypes.MimeTypes().types_map[True]  # Python's table, the same on every system
+
+
+def media_type(path: Path) -> str:
+    """Returns the MIME type that a file's suffix stands for, such as "text/xml", or ""."""
+    return _media_types().get(path.suffix.lower(), "")
 
 
 def may_hold_pixels(path: Path) -> bool:
     """Tells cheaply whether a file is worth offering to Pillow or PyAV: text and labels are not."""
-    kind = media_type(path.suffix.lower())
-    if kind.startswith("text/") or kind.endswith(("json", "xml")):
+    kind = media_type(path)
+    if kind.startswith("text/") or kind.endswith(("json", "xml")) or not path.is_file():
         return False
     with suppress(OSError), path.open("rb", buffering=0) as file:
         head = file.read(1024)
-        return bool(CONTROL_BYTES.search(head)) or "\ufffd" in head.decode(errors="replace")[:-1]
+        is_utf8 = "\ufffd" not in head.decode(errors="replace")[:-1]  # the last may be cut
+        return not head or not is_utf8 or bool(CONTROL_BYTES.search(head))
     return False
 
 
@@ -94,17 +116,20 @@ def is_image(path: Path) -> bool:
     if not may_hold_pixels(path):
         return False
     try:
-        with Image.open(path, formats=image_formats()):
-            return True
-    except Image.DecompressionBombError:
-        return True
-    except (UnidentifiedImageError, OSError, ValueError):
-        return False
+        with Image.open(path, formats=_formats_with_signatures()) as image:
+            return not is_thumbnail(image)  # which is all that Pillow sees of a camera's raw file
+    except Exception as error:  # Pillow raises many kinds on bytes that only begin like an image
+        return isinstance(error, Image.DecompressionBombError)
 
 
-def find_images(folder: Path) -> list[Path]:
+@cache
+def _formats_with_signatures() -> tuple[str, ...]:
+    return tuple(name for name in image_formats() if Image.OPEN[name][1] is not None)
+
+
+def find_images(folder: Path, report: InputReport | None = None) -> list[Path]:
     """Returns the images among `files_under(folder)`."""
-    return [path for path in files_under(folder) if is_image(path)]
+    return [path for path in files_under(folder, report) if is_image(path)]
 
 
 def images_under(folder: Path, suffixes: Sequence[str] = IMAGE_SUFFIXES) -> list[Path]:

@@ -7,18 +7,20 @@ file records them, so the folder may hold the user's files too, and can be moved
 import json
 import os
 import re
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
 from util.errors import UserError
-from util.files import read_json, write_json
+from util.files import PARTIAL, read_json, write_json
 
 MARKER = ".oddspot.json"
 Owner = Literal["run", "predictions"]
 Claims = dict[str, list[str]]  # each owner's names, which may hold wildcards
+ORIGINS = {"run": "belongs to a run", "predictions": "belongs to predict.py's results"}
 
 RUN_NAMES = (
     *("config.json", "checkpoint.pt", "stages", "stage[12]", "tensorboard"),
@@ -26,6 +28,8 @@ RUN_NAMES = (
     *("metrics.json", "detections.json", "detections-*.json", "figures", "eval-????????"),
 )
 TABLE_SUFFIXES = (".md", ".csv", ".tex")
+# Pillow's JPEG header at quality 92, without metadata, into its first quantisation table.
+DRAWING_HEADER = bytes.fromhex("ffd8ffe000104a46494600010100000100010000ffdb00430003020202020203")
 
 
 def claim_outputs(folder: Path, owner: Owner, names: Iterable[str]) -> None:
@@ -37,17 +41,46 @@ def claim_outputs(folder: Path, owner: Owner, names: Iterable[str]) -> None:
     claims = _claims(folder, present)
     claimed = claims.get(owner, [])
     new = [name for name in dict.fromkeys(names) if name not in claimed]
+    for other, taken in claims.items():
+        if other != owner and (clash := [name for name in new if _matches(name, taken)]):
+            raise UserError(
+                f"{folder / clash[0]} {ORIGINS.get(other, 'is taken')}; choose another --output"
+            )
     for name in present:
         if _matches(name, new) and not _matches(name, claimed):
-            other = next((other for other in claims if _matches(name, claims[other])), None)
-            origin = {"run": "belongs to a run", "predictions": "was written by predict.py"}
-            cause = origin.get(other or "", "was not written by oddspot")
-            raise UserError(
-                f"{folder / name} {cause}, and would be overwritten; move it, or choose another "
-                "--output"
-            )
+            raise foreign_file_error(folder / name)
     if new:
         write_json(folder / MARKER, claims | {owner: claimed + new})
+
+
+def foreign_file_error(path: Path) -> UserError:
+    """Returns the refusal to overwrite a file of the user's."""
+    return UserError(
+        f"{path} was not written by oddspot, and would be overwritten; move it, or choose another "
+        "--output"
+    )
+
+
+@contextmanager
+def lock_outputs(folder: Path) -> Iterator[None]:
+    """Keeps other commands out of a folder, and removes what a killed write left among its outputs.
+
+    The system frees the lock when its holder dies, so a killed command never blocks the next.
+    """
+    from filelock import FileLock, Timeout  # slow to import
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock", timeout=0).acquire()
+    except Timeout:
+        raise UserError(
+            f"another run is using {folder}; wait for it, or choose another --output"
+        ) from None
+    with lock:
+        nested = [path for name in outputs_in(folder) for path in (folder / name).rglob(PARTIAL)]
+        for partial in (*folder.glob(PARTIAL), *nested):
+            partial.unlink()
+        yield
 
 
 def outputs_in(folder: Path, present: Collection[str] | None = None) -> set[str]:
@@ -87,10 +120,11 @@ def _unmarked_claims(folder: Path, present: Collection[str]) -> Claims:
     run, predictions = [], []
     if any(_is_run_record(folder / n) for n in ("config.json", "metrics.json") if n in present):
         run += RUN_NAMES
-    elif "drawn" in present and _holds_predictions(folder, present):
+    elif "drawn" in present and _holds_predictions(folder):
         predictions += ["detections.json", "drawn"]
-        if "discover.html" in present:
-            predictions += ["discover.html", "discovered.json", "frames"]
+        predictions += [name for name in ("discover.html", "discovered.json") if name in present]
+        if any((folder / "frames").rglob("*#[0-9]*.jpg")):
+            predictions.append("frames")
     for table in (name for name in present if name.startswith("results-") and name[-4:] == ".tex"):
         forms = [table.removesuffix(".tex") + suffix for suffix in TABLE_SUFFIXES]
         if all(form in present for form in forms):
@@ -113,12 +147,20 @@ def _is_run_record(path: Path) -> bool:
     return False
 
 
-def _holds_predictions(folder: Path, present: Collection[str]) -> bool:
-    """Tells whether `predict.py` locked the folder, and wrote its detections file if it has one."""
-    if "detections.json" not in present:  # it was interrupted
-        return ".lock" in present
-    head = _head(folder / "detections.json", 10**4)
-    if head == b"[]\n":
-        return ".lock" in present
+def _holds_predictions(folder: Path) -> bool:
+    """Tells whether `predict.py` wrote the folder's detections file, or else its drawings."""
     first_record = rb'\[\{"image_id": ".*?", "file_name": ".*?", "category_id": \d+, "category": "'
-    return re.match(first_record, head) is not None
+    if re.match(first_record, _head(folder / "detections.json", 10**4)):
+        return True
+    # It found nothing, or was interrupted.
+    drawings = (path for path in (folder / "drawn").rglob("[!.]*") if path.is_file())
+    is_empty = _head(folder / "detections.json", 10) in (b"", b"[]\n")
+    return is_empty and (folder / ".lock").exists() and any(map(is_drawing, islice(drawings, 10)))
+
+
+def is_drawing(path: Path) -> bool:
+    """Tells whether an image or a video has the encoder's settings of version 0.1's drawings."""
+    head = _head(path, 1000)
+    if path.suffix == ".mp4":
+        return b"x264" in head and b" subme=2 " in head
+    return path.suffix == ".jpg" and head.startswith(DRAWING_HEADER)
