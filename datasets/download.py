@@ -1,22 +1,29 @@
-"""Checked downloads: the VOC and COCO archives, and the authors' image lists."""
+"""Downloads and checks the VOC and COCO archives, and the authors' image lists."""
 
-import shutil
+import hashlib
+import tarfile
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from fnmatch import fnmatch
 from http import HTTPStatus
 from http.client import HTTPException
 from pathlib import Path
-from tarfile import TarError
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from urllib.error import HTTPError
 from urllib.request import Request, urlopen
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile
 
 from filelock import FileLock
+from tqdm import tqdm
 
+from util.disk import require_space
 from util.errors import UserError, first_line
-from util.files import atomic_write, cache_folder, digest, file_digest
+from util.files import atomic_write, cache_folder, digest
 from util.process import progress
 
+CHUNK = 2**20
+RETRY_WAITS = (1, 4, 15)  # seconds after each failure in a row that brought no new byte
 _VOC = "https://thor.robots.ox.ac.uk/pascal/VOC"
 _COCO = "https://s3.amazonaws.com/images.cocodataset.org"  # COCO's own name has no certificate
 LISTS_URL = (
@@ -57,46 +64,106 @@ ARCHIVES = (
 )
 
 
-def _fetch(archive: Archive, partial: Path) -> None:
-    """Goes on from what an interrupted call left, if the server allows."""
-    have = partial.stat().st_size if partial.exists() else 0
-    start = max(0, have - 1)  # a range must not be empty
-    with urlopen(
-        Request(archive.url, headers={"Range": f"bytes={start}-"}), timeout=60
-    ) as response:
+def _byte_progress(title: str, total: int | None, initial: int = 0) -> "tqdm[Any]":
+    """Returns a bar that is drawn whatever the rank, since any process may win the lock."""
+    return progress(
+        None, title, total=total, initial=initial, unit="B", unit_scale=True, disable=False
+    )
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _fetch_rest(url: str, partial: Path) -> None:
+    """Appends what the file lacks, or starts it again if the server offers no ranges."""
+    start = max(0, _size(partial) - 1)  # a range must not be empty
+    with urlopen(Request(url, headers={"Range": f"bytes={start}-"}), timeout=60) as response:
         start = start if response.status == HTTPStatus.PARTIAL_CONTENT else 0
         size = response.length and start + response.length
-        options = {"initial": start, "total": size, "unit": "B", "unit_scale": True}
-        with partial.open("ab") as file, progress(None, partial.stem, **options) as bar:
+        if size:  # unpacked, images take about as much again
+            what = f"{partial.stem} and its contents"
+            require_space(partial.parent, 2 * size - _size(partial), what)
+        title = f"downloading {partial.stem}"
+        with partial.open("ab") as file, _byte_progress(title, size, start) as bar:
             file.truncate(start)
-            while chunk := response.read(2**20):
+            while chunk := response.read(CHUNK):
                 bar.update(file.write(chunk))
-    if size and partial.stat().st_size < size:
+    if size and _size(partial) < size:
         raise OSError("the connection broke")
-    if file_digest(partial, "md5") != archive.md5:
+
+
+def _fetch(url: str, partial: Path) -> None:
+    """Downloads a file, and tries again for as long as that brings more of it."""
+    failures, largest = 0, _size(partial)
+    while True:
+        try:
+            return _fetch_rest(url, partial)
+        except (OSError, HTTPException) as error:
+            if _size(partial) > largest:
+                failures, largest = 0, _size(partial)
+            refused = isinstance(error, HTTPError) and error.code < HTTPStatus.TOO_MANY_REQUESTS
+            if refused or failures == len(RETRY_WAITS):
+                raise
+            tqdm.write(f"{url}: {first_line(error)}; trying again")
+            time.sleep(RETRY_WAITS[failures])
+            failures += 1
+
+
+def _check_md5(partial: Path, expected: str) -> None:
+    """Deletes the file and raises if its checksum is wrong."""
+    md5 = hashlib.md5(usedforsecurity=False)
+    title = f"checking {partial.stem}"
+    with partial.open("rb") as file, _byte_progress(title, _size(partial)) as bar:
+        while chunk := file.read(CHUNK):
+            md5.update(chunk)
+            bar.update(len(chunk))
+    if md5.hexdigest() != expected:
         partial.unlink()
         raise OSError("its checksum is wrong")
 
 
+def _extract_all(file: Path, sizes: dict[Any, int], extract: Callable[[Any], object]) -> None:
+    with _byte_progress(f"unpacking {file.name}", sum(sizes.values())) as bar:
+        for member, size in sizes.items():
+            extract(member)
+            bar.update(size)
+
+
+def _unpack(file: Path, root: Path) -> None:
+    """Unpacks COCO's zip files into `root`/coco, and VOC's tar files into `root`."""
+    if file.suffix == ".zip":
+        with ZipFile(file) as zipped:
+            sizes = {member: member.file_size for member in zipped.infolist()}
+            _extract_all(file, sizes, lambda member: zipped.extract(member, root / "coco"))
+    else:
+        with tarfile.open(file) as tar:
+            tar_sizes = {member: member.size for member in tar}
+            _extract_all(file, tar_sizes, lambda member: tar.extract(member, root, filter="data"))
+
+
 def download(root: Path, needed: str) -> None:
-    """Fetch and unpack the archive that provides the path `needed`, unless that is done."""
+    """Fetches and unpacks the archive that provides the path `needed`, unless that is done."""
     archive = next(item for item in ARCHIVES if fnmatch(needed, item.provides))
     file = root / ".downloads" / archive.url.rpartition("/")[2]
-    if (root / needed).exists() and not file.exists():  # the archive stays until it is unpacked
+
+    def is_done() -> bool:
+        return (root / needed).exists() and not file.exists()  # the archive stays until unpacked
+
+    if is_done():
         return
     file.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{file}.lock"):
-        if (root / needed).exists() and not file.exists():  # another process did it
+        if is_done():  # by another process
             return
         try:
             if not file.exists():
-                _fetch(archive, partial := file.with_name(f"{file.name}.part"))
+                partial = file.with_name(f"{file.name}.part")
+                _fetch(archive.url, partial)
+                _check_md5(partial, archive.md5)
                 partial.replace(file)
-            if file.suffix == ".zip":
-                shutil.unpack_archive(file, root / "coco")
-            else:
-                shutil.unpack_archive(file, root, filter="data")
-        except (OSError, HTTPException, TarError, BadZipFile) as error:
+            _unpack(file, root)
+        except (OSError, HTTPException, tarfile.TarError, BadZipFile) as error:
             raise UserError(
                 f"cannot download and unpack {archive.url} ({first_line(error)}); run again to go "
                 f"on, or delete {file.parent} and unpack it yourself to give {root / needed}"
@@ -105,7 +172,7 @@ def download(root: Path, needed: str) -> None:
 
 
 def official_list(name: str, expected_digest: str) -> list[str]:
-    """One of the authors' lists of image ids, fetched once and checked by its set's digest."""
+    """Returns one of the authors' lists of image ids, fetched once and checked by its digest."""
     path = cache_folder() / "lists" / name
 
     def checked(content: bytes) -> list[str]:
