@@ -3,14 +3,15 @@ import platform
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.cpp_extension import include_paths
 
+from benchmarks import kernel_counts
+from models.ops import build as building
 from models.ops import kernels
-from models.ops.build import COMMON_FLAGS, CUDA_FLAGS, SOURCES, build, packaged_toolkit
+from models.ops.build import COMMON_FLAGS, SOURCES, build, cuda_toolkits, packaged_toolkit
 from models.ops.deform_attn import deform_attn
 from models.ops.kernels import real_dtype, run_backward, run_forward, trusted_kernel, verify
 from models.ops.reference import deform_attn_reference
@@ -70,7 +71,7 @@ def test_every_precision_matches_the_reference(source):
 
 
 @pytest.mark.parametrize("source", KERNELS)
-@pytest.mark.parametrize(("channels", "images"), [(1, 1), (17, 3), (160, 1)])
+@pytest.mark.parametrize(("channels", "images"), [(1, 1), (17, 3), (24, 9), (160, 1)])
 def test_any_head_size(source, channels, images):
     value, locations, weights = inputs(channels=channels, images=images, device=device_of(source))
     arguments = value, SHAPES, locations, weights, torch.randn(images, 7, 2 * channels).to(value)
@@ -130,35 +131,109 @@ def test_no_compiler_warns_once_and_runs(tmp_path):
 
 def test_a_killed_build_does_not_hang_and_no_point_reads_outside_the_map(tmp_path):
     folder = tmp_path / "kernels" / build("cpu.cpp")[1].name
-    folder.mkdir(parents=True)
-    (folder / "lock").touch()
+    (folder / "tmp1234").mkdir(parents=True)
+    for left_behind in ("build.lock", "tmp1234/lock", "kernel.so", "verified"):
+        (folder / left_behind).touch()
     compiler = tmp_path / "g++"  # with the standard library's bounds checks
     compiler.write_text('#!/bin/sh\nexec c++ -D_GLIBCXX_ASSERTIONS "$@"\n')
     compiler.chmod(0o755)
     environment = {"ODDSPOT_CACHE": str(tmp_path), "CXX": str(compiler)}
     done = command(sys.executable, "-c", USE_THE_OP, env=environment)
     assert done.stdout.split() == ["0.25"], done.stderr
-    assert (folder / "verified").exists()
+    assert (folder / "kernel.so").stat().st_size and "slower" not in done.stderr
 
 
-@pytest.mark.skipif(not shutil.which("nvcc") and not os.environ.get("CI"), reason="needs nvcc")
-def test_the_cuda_kernel_compiles(tmp_path):
-    includes = [f"-I{Path(folder)}" for folder in include_paths()]
-    targets = [f"-gencode=arch=compute_{card},code=sm_{card}" for card in (80, 90)]
-    flags = ["-std=c++17", "--threads=2", *targets, *CUDA_FLAGS, *includes]
-    subprocess.run(
-        ["nvcc", "-c", *flags, SOURCES / "cuda.cu", "-o", tmp_path / "cuda.o"], check=True
-    )
-    assert b"deform_attn_kernel" in (tmp_path / "cuda.o").read_bytes()
+def test_a_build_depends_on_the_files_that_it_includes_and_not_on_their_folder(
+    monkeypatch, tmp_path
+):
+    folder = build("cpu.cpp")[1].name
+    monkeypatch.setattr(building, "SOURCES", shutil.copytree(SOURCES, tmp_path / "csrc"))
+    (tmp_path / "csrc/grid.h").write_text("the CUDA kernel's alone")
+    assert building._build_folder("cpu.cpp").name == folder
+    (tmp_path / "csrc/bilinear.h").write_text("included by binding.h")
+    assert building._build_folder("cpu.cpp").name != folder
+
+
+def broken_toolkit(home, release):
+    (home / "bin").mkdir(parents=True)
+    (home / "bin/nvcc").write_text(f"#!/bin/sh\necho 'release {release}, V{release}.0'; exit 1\n")
+    (home / "bin/nvcc").chmod(0o755)
+    return home
+
+
+def test_each_toolkit_is_tried_and_the_one_that_matches_pytorch_first(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.version, "cuda", "12.6")  # which has no packaged nvcc
+    monkeypatch.setenv("ODDSPOT_CACHE", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(broken_toolkit(tmp_path / "module", "11.8")))
+    monkeypatch.setenv("PATH", str(broken_toolkit(tmp_path / "system", "12.4") / "bin"))
+    tried = []
+
+    def fail(source, library, toolkit):
+        tried.append(toolkit.name)
+        raise RuntimeError(f"a long command\nnvcc fatal : {toolkit.name} failed")
+
+    monkeypatch.setattr(building, "_compile_and_load", fail)
+    monkeypatch.setattr(kernels, "build", build.__wrapped__)
+    with pytest.warns(UserWarning, match="system failed.*nvcc of CUDA 12.*cuda-nvcc=12"):
+        assert trusted_kernel.__wrapped__("cuda") is None
+    assert tried[:2] == ["system", "module"]
+
+
+BUILD_FOR_A_T4 = """
+import torch
+from models.ops.build import build
+torch.cuda.device_count = lambda: 1
+torch.cuda.get_device_capability = lambda card: (7, 5)
+torch.cuda.get_arch_list = lambda: ["sm_75", "sm_80"]
+print(build("cuda.cu")[1])
+"""
 
 
 @pytest.mark.skipif(not packaged_toolkit(), reason="needs NVIDIA's packages of the compiler")
-def test_the_cuda_kernel_builds_and_loads_without_a_system_toolkit(tmp_path):
-    script = "from models.ops.build import build; print(build('cuda.cu')[1])"
-    environment = {"ODDSPOT_CACHE": str(tmp_path / "a b"), "TORCH_CUDA_ARCH_LIST": "8.0"}
-    done = command(sys.executable, "-c", script, env=environment)
+def test_the_cuda_kernel_builds_and_loads_whatever_a_cluster_has_set(tmp_path):
+    environment = {
+        "ODDSPOT_CACHE": str(tmp_path / "a b"),
+        "CUDA_HOME": str(broken_toolkit(tmp_path / "module", "11.8")),
+        "TORCH_CUDA_ARCH_LIST": "7.0 8.0",  # CUDA 13 refuses 7.0
+    }
+    done = command(sys.executable, "-c", BUILD_FOR_A_T4, env=environment)
     assert done.returncode == 0, done.stderr
-    assert b"deform_attn_kernel" in Path(done.stdout.strip(), "kernel.so").read_bytes()
+    (library,) = tmp_path.glob("a b/kernels/oddspot_cuda-*/kernel.so")
+    assert b"deform_attn_kernel" in library.read_bytes()
+
+
+@pytest.fixture(scope="module")
+def accesses():
+    return kernel_counts.count_accesses()
+
+
+def test_the_emulator_counts_what_a_thread_for_each_channel_must_touch(accesses):
+    """A query and head has 16 points. Each has 3 numbers, and 4 corners of 4 sectors in fp32."""
+    counts = accesses["thread per channel", "fp32", "backward"]
+    assert counts["load_sectors"] == 16 * (3 + 4 * 4) + 4 and counts["store_sectors"] == 16 * 3
+    assert counts["atomic_sectors"] == 16 * 4 * 4 and counts["atomics"] == 16 * 4
+
+
+def test_the_cuda_kernel_touches_no_more_sectors_than_a_thread_for_each_channel(accesses):
+    compared = [key for key in accesses if key[0].startswith("ours")]
+    assert len(compared) == 8
+    for kernel, dtype, direction in compared:
+        ours = accesses[kernel, dtype, direction]
+        usual = accesses["thread per channel", dtype, direction]
+        assert ours["load_sectors"] > usual["load_sectors"] / 2  # or accesses went uncounted
+        for name in (*kernel_counts.SECTORS, "atomics"):
+            assert ours[name] <= usual[name], (kernel, dtype, direction, name)
+
+
+@pytest.mark.skipif(not cuda_toolkits() and not os.environ.get("CI"), reason="needs nvcc")
+def test_the_cuda_kernel_fills_half_of_each_card_without_spilling(accesses):
+    usages = kernel_counts.register_usage()
+    assert len({usage[:3] for usage in usages}) == 12
+    for card, dtype, direction, registers, spilled_bytes in usages:
+        block = accesses["ours", dtype, direction]
+        limits = kernel_counts.CARDS[card]
+        share = kernel_counts.occupancy(limits, registers, block["threads"], block["shared_bytes"])
+        assert share >= 0.5 and spilled_bytes == 0, (card, dtype, direction)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CPU")

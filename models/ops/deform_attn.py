@@ -1,4 +1,4 @@
-"""Multi-scale deformable attention, as one `torch.library` op over the CPU and CUDA kernels."""
+"""Registers multi-scale deformable attention as one op over the CPU and CUDA kernels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from models.ops.reference import deform_attn_reference
 
 
 def deform_attn(value: Tensor, shapes: Sequence[int], locations: Tensor, weights: Tensor) -> Tensor:
-    """For each query and head, a weighted sum of bilinear samples from L feature maps.
+    """Returns, for each query and head, a weighted sum of bilinear samples from L feature maps.
 
     value      (N, S, M, D), with the S tokens ordered by level, row and column
     shapes     the height and width of each level in turn

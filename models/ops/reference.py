@@ -1,4 +1,4 @@
-"""Multi-scale deformable attention in plain PyTorch: the definition that the kernels must meet."""
+"""Defines multi-scale deformable attention in plain PyTorch, which the kernels must match."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from torch import Tensor
 def deform_attn_reference(
     value: Tensor, shapes: Sequence[int], locations: Tensor, weights: Tensor
 ) -> Tensor:
-    """Takes and returns what `deform_attn` does."""
+    """Returns what `deform_attn` does for the same arguments, by `grid_sample`."""
     images, _, heads, channels = value.shape
     queries = locations.shape[1]
     levels = list(zip(shapes[::2], shapes[1::2], strict=True))

@@ -1,21 +1,11 @@
-// Launches grid.h on PyTorch's current stream.
+// Launches the CUDA kernel on PyTorch's current stream.
 #include <cuda_runtime.h>
 #include <torch/csrc/stable/accelerator.h>
 
 #include "binding.h"
-#include "grid.h"
+#include "kernel.cuh"
 
 namespace oddspot {
-
-template <class Grid>
-__global__ void __launch_bounds__(kMaxThreads) deform_attn_kernel(const __grid_constant__ Grid grid) {
-  extern __shared__ __align__(16) char shared[];
-#pragma unroll
-  for (int phase = 0; phase < Grid::kPhases; ++phase) {
-    if (phase > 0) __syncthreads();
-    grid.run_phase(phase, blockIdx.x, threadIdx.x, shared);
-  }
-}
 
 struct StartOnStream {
   cudaStream_t stream;
