@@ -22,11 +22,12 @@ Owner = Literal["run", "predictions"]
 Claims = dict[str, list[str]]  # each owner's names, which may hold wildcards
 ORIGINS = {"run": "belongs to a run", "predictions": "belongs to predict.py's results"}
 
-RUN_NAMES = (
+UNMARKED_RUN_NAMES = (  # of version 0.1
     *("config.json", "checkpoint.pt", "stages", "stage[12]", "tensorboard"),
     *("exemplars.txt", "pseudo_labels.json", "class_vectors.npz"),
     *("metrics.json", "detections.json", "detections-*.json", "figures", "eval-????????"),
 )
+RUN_NAMES = (*UNMARKED_RUN_NAMES, "exemplars")
 TABLE_SUFFIXES = (".md", ".csv", ".tex")
 # Pillow's JPEG header at quality 92, without metadata, into its first quantisation table.
 DRAWING_HEADER = bytes.fromhex("ffd8ffe000104a46494600010100000100010000ffdb00430003020202020203")
@@ -119,7 +120,7 @@ def _unmarked_claims(folder: Path, present: Collection[str]) -> Claims:
     """Recognises the outputs of version 0.1, which wrote no marker, by their content."""
     run, predictions = [], []
     if any(_is_run_record(folder / n) for n in ("config.json", "metrics.json") if n in present):
-        run += RUN_NAMES
+        run += UNMARKED_RUN_NAMES
     elif "drawn" in present and _holds_predictions(folder):
         predictions += ["detections.json", "drawn"]
         predictions += [name for name in ("discover.html", "discovered.json") if name in present]
