@@ -124,7 +124,7 @@ def test_it_opens_whole_and_detects_the_same(release, run):
 def test_every_stored_setting_is_still_a_flag(release, run, capsys):
     """A renamed setting raises no error: the checkpoint opens with the default in its place."""
     with pytest.raises(SystemExit):
-        run_command(f"{program_of(run)} --help")
+        run_command(f"{program_of(run)} --help-all")
     flags = set(re.findall(r"--([\w-]+)", capsys.readouterr().out))
     settings = {name.replace("_", "-") for name in stored(run)["config"]}
     assert len(settings) > 100 and not settings - flags
