@@ -11,6 +11,7 @@ from engine.checkpoint import Checkpoint
 from engine.config.ood import OodConfig
 from engine.config.open_world import Config
 from models.deformable_detr import DeformableDETR
+from models.dense_detr import with_dense_queries
 from models.gan import GanDetector
 from models.iod import IOD
 from models.o1o import O1O
@@ -27,13 +28,17 @@ from util.structures import ClassSplit
 
 
 def build_model(config: Config, classes: ClassSplit, task: int) -> DeformableDETR:
+    method: type[DeformableDETR]
     match config.model.method:
         case "o1o":
-            return O1O(config.model, config.loss, classes, task)
+            method = O1O
         case "prob":
-            return PROB(config.model, config.loss, classes, task)
+            method = PROB
         case "plain":
-            return DeformableDETR(config.model, config.loss, classes, task)
+            method = DeformableDETR
+    if config.model.dense_queries:
+        method = with_dense_queries(method)
+    return method(config.model, config.loss, classes, task)
 
 
 def build_host(config: OodConfig, classes: ClassSplit, vectors: Tensor | None) -> IOD | OCA:

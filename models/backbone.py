@@ -23,7 +23,7 @@ CHANNEL_DROPOUT = 0.1  # of frozen features, which few views leave easy to learn
 
 
 def padding_mask(batch: Batch) -> Tensor:
-    """(B, H, W), true on padding."""
+    """Returns a (B, H, W) mask that is true on padding."""
     _, height, width, _ = batch.images.shape
     below = torch.arange(height, device=batch.sizes.device) >= batch.sizes[:, 1:]
     beside = torch.arange(width, device=batch.sizes.device) >= batch.sizes[:, :1]
@@ -31,7 +31,7 @@ def padding_mask(batch: Batch) -> Tensor:
 
 
 class Normalize(nn.Module):
-    """A batch to channels-last (B, 3, H, W) floats, which are 0 on padding."""
+    """Converts a batch to channels-last (B, 3, H, W) floats, which are 0 on padding."""
 
     statistics: Tensor
 
@@ -53,14 +53,14 @@ class Normalize(nn.Module):
 
 
 def _convolve(x: Tensor, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> Tensor:
-    """A convolution with its frozen normalisation folded into the weights."""
+    """Runs a convolution with its frozen normalisation folded into the weights."""
     scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
     weight, bias = conv.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
     return convolve(x, weight, bias, conv.stride, conv.padding)
 
 
 def run_blocks(blocks: Iterable[Any], x: Tensor, intermediates: Intermediates = None) -> Tensor:
-    """Of torchvision's residual blocks. `taps` gets the maps of their shortcut convolutions."""
+    """Runs torchvision's residual blocks, and appends their shortcuts' maps to `intermediates`."""
     for block in blocks:
         y = _convolve(x, block.conv1, block.bn1).relu_()
         y = _convolve(y, block.conv2, block.bn2)
@@ -75,7 +75,7 @@ def run_blocks(blocks: Iterable[Any], x: Tensor, intermediates: Intermediates = 
 
 
 def scale_residual_init(blocks: Iterable[Any]) -> None:
-    """Without weights or batch statistics, activations would explode."""
+    """Scales down each residual branch: without pretrained weights, activations would explode."""
     for block in blocks:
         getattr(block, "bn3", block.bn2).weight.fill_(0.25)
 
@@ -85,8 +85,11 @@ def pad_to_multiple(pixels: Tensor, multiple: int) -> Tensor:
 
 
 class Backbone(nn.Module):
-    """`forward(pixels, taps, sizes)` gives the maps, and appends to `taps` what SAFE reads. `sizes`
-    are the images' own, if they are padded."""
+    """A backbone's `forward(pixels, intermediates, sizes)` returns its feature maps.
+
+    It appends some inner maps to `intermediates`, which SAFE and the dense head read. `sizes` are
+    the images' unpadded sizes, if they are padded.
+    """
 
     channels: list[int]
     strides: list[int]
@@ -100,11 +103,11 @@ class Backbone(nn.Module):
 
     @property
     def pretrained_shape(self) -> tuple[int, int]:
-        """The channels and stride of `general_map`."""
+        """Returns the channels and stride of `pretrained_features`."""
         return self.channels[-1], self.strides[-1]
 
     def select_pretrained_features(self, maps: list[Tensor], intermediates: list[Tensor]) -> Tensor:
-        """The map that says the most about objects of any class."""
+        """Picks the map that training has narrowed least to the known classes."""
         return maps[-1]
 
     def pretrained_features(self, pixels: Tensor) -> Tensor:
@@ -114,12 +117,12 @@ class Backbone(nn.Module):
         )
 
     def describe(self, crops: Tensor) -> Tensor:
-        """(N, D) at unit length: what each normalised (3, h, w) crop looks like."""
+        """Returns each normalised (3, h, w) crop's L2-normalised embedding, as (N, D)."""
         return F.normalize(self(crops)[-1].float().mean((2, 3)), dim=1)
 
 
 class ResNet(Backbone):
-    """torchvision's ResNet with frozen batch statistics, stem and first stage."""
+    """Wraps torchvision's ResNet, with frozen batch statistics, stem and first stage."""
 
     def __init__(self, name: str, train_norms: bool) -> None:
         super().__init__()
@@ -154,7 +157,7 @@ def conv_unit(inputs: int, outputs: int, stride: int = 1, dilation: int = 1) -> 
 
 
 class TinyNet(Backbone):
-    """A few convolutions, which a CPU trains from nothing in minutes."""
+    """This backbone is a few convolutions, which a CPU trains from scratch in minutes."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -177,14 +180,14 @@ class TinyNet(Backbone):
 
 
 class Neck(nn.Module):
-    """Residual convolutions. Three of them work at half the size, and so see far at little cost."""
+    """Refines a map with residual convolutions. Three work at half its size, and so see far."""
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
         self.project, self.norm = Linear(inputs, width), nn.GroupNorm(4, width)
         self.first, self.last = conv_unit(width, width), conv_unit(width, width)
         self.down = conv_unit(width, width, 2)
-        self.coarse = nn.ModuleList(conv_unit(width, width, 1, reach) for reach in (1, 2, 4))
+        self.coarse = nn.ModuleList(conv_unit(width, width, 1, rate) for rate in (1, 2, 4))
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.norm(self.project(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2))
@@ -198,7 +201,7 @@ class Neck(nn.Module):
 
 
 class Dinov2(Backbone):
-    """A few trained convolutions on DINOv2's patches, which stay frozen unless `fine_tune`."""
+    """Puts a trained neck on DINOv2's patch features, which stay frozen unless `fine_tune`."""
 
     def __init__(self, name: str, width: int, fine_tune: bool) -> None:
         super().__init__()
@@ -238,7 +241,7 @@ class Dinov2(Backbone):
 def build_backbone(
     name: BackboneName, width: int = 0, fine_tune: bool = False, train_norms: bool = False
 ) -> Backbone:
-    """`width` and `fine_tune` are DINOv2's, and `train_norms` a ResNet's."""
+    """Builds a backbone. `width` and `fine_tune` apply to DINOv2, `train_norms` to a ResNet."""
     backbone: Backbone
     if name.startswith("dinov2"):
         backbone = Dinov2(name, width, fine_tune)

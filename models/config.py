@@ -1,18 +1,27 @@
 """The models' settings. They stand apart from the models so that `--help` needs no torch."""
 
 from dataclasses import dataclass
-from operator import not_
 from typing import Annotated, Literal
 
 from util.config import require, require_at_least_zero, require_fraction, require_positive
 
 BackboneName = Literal[
-    "resnet50", "resnet18", "tiny", "dinov2_small", "dinov2_base", "dinov2_large", "dinov2_giant"
+    "resnet50",
+    "resnet18",
+    "tiny",
+    "dinov2_small",
+    "dinov2_base",
+    "dinov2_large",
+    "dinov2_giant",
+    "dinov2_small_reg",
+    "dinov2_base_reg",
+    "dinov2_large_reg",
+    "dinov2_giant_reg",
 ]
 Scoring = Literal["objectness", "paper", "sum", "max_class", "max_superclass", "sigmoid"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     method: Annotated[Literal["o1o", "prob", "plain"], "what tells unknown from known"] = "o1o"
     architecture: Annotated[
@@ -43,12 +52,12 @@ class ModelConfig:
         require(self, "levels", "from 1 to 8", lambda levels: 1 <= levels <= 8)
         if self.architecture == "deformable" or not self.backbone.startswith("dinov2"):
             allowed = "off without anchors and DINOv2; add --no-dense-queries"
-            require(self, "dense_queries", allowed, not_)
+            require(self, "dense_queries", allowed, lambda is_on: not is_on)
         allowed = f"a multiple of 32 and of the {self.heads} heads"
         require(self, "width", allowed, lambda width: width % 32 == width % self.heads == 0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LossConfig:
     class_weight: Annotated[float, "of the focal loss, and of its matching cost"] = 2.0
     l1_weight: Annotated[float, "of the boxes' L1 loss and cost"] = 5.0
@@ -80,7 +89,7 @@ class LossConfig:
         require(self, "dropout", "at least 0 and below 1", lambda share: 0 <= share < 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ProposalConfig:
     backbone: Annotated[BackboneName, "the network's backbone"] = "resnet50"
     backbone_weights: Annotated[str, "dino, a hub name, a file, or none"] = "timm/resnet50.tv_in1k"

@@ -19,7 +19,7 @@ ALPHA = 0.25
 
 
 class Goals(NamedTuple):
-    """What each query should predict. The leading axes are (N or 1, B, Q)."""
+    """Holds what each query should predict: per-query targets, with axes (N or 1, B, Q)."""
 
     labels: Tensor  # unknown for a query with no target, or with a pseudo-box
     boxes: Tensor
@@ -29,12 +29,13 @@ class Goals(NamedTuple):
 
 
 def relative_targets(batch: Batch) -> Targets:
+    """Converts the batch's boxes from corners in pixels to (cx, cy, w, h) in fractions."""
     corners = batch.targets.boxes / batch.sizes.repeat(1, 2)[:, None]
     return batch.targets._replace(boxes=box_xyxy_to_cxcywh(corners))
 
 
 def matching_cost(logits: Tensor, boxes: Tensor, targets: Targets, config: LossConfig) -> Tensor:
-    """(N, B, Q, T), from (N, B, Q, classes + 1) logits and (N, B, Q, 4) boxes."""
+    """Returns DETR's (N, B, Q, T) matching cost, from each query's logits and box."""
     p = logits.gather(-1, targets.labels[None, :, None].expand(*logits.shape[:3], -1)).sigmoid()
     positive = -ALPHA * (1 - p) ** 2 * (p + 1e-8).log()
     negative = -(1 - ALPHA) * p**2 * (1 - p + 1e-8).log()
@@ -48,7 +49,7 @@ def matching_cost(logits: Tensor, boxes: Tensor, targets: Targets, config: LossC
 
 @torch.no_grad()
 def match(logits: Tensor, boxes: Tensor, targets: Targets, config: LossConfig) -> Tensor:
-    """(N, B, Q): the index of each query's target, or -1. Waits for the device once."""
+    """Returns the index of each query's target, or -1, as (N, B, Q). It waits for the device."""
     cost = matching_cost(logits, boxes, targets, config)
     # A diverged model must reach the trainer's check, which can name the step and the images.
     cost = cost.nan_to_num(0, 0, 0).masked_fill(~targets.valid[:, None], torch.inf)
@@ -70,24 +71,24 @@ def gather_targets(assigned: Tensor, targets: Targets, unknown: int, divisor: Te
 
 
 def focal_loss(logits: Tensor, positive: Tensor) -> Tensor:
-    """For each logit, with gamma 2. `positive` is boolean, and broadcasts."""
+    """Returns each logit's focal loss, with gamma 2. `positive` is boolean, and broadcasts."""
     error = torch.where(positive, -logits, logits)
     return torch.where(positive, ALPHA, 1 - ALPHA) * error.sigmoid().square() * F.softplus(error)
 
 
-def quality_loss(logits: Tensor, goal: Tensor) -> Tensor:
-    """The focal loss for goals between 0 and 1 (Li et al., 2020)."""
+def quality_focal_loss(logits: Tensor, goal: Tensor) -> Tensor:
+    """Returns the focal loss for targets between 0 and 1 (Li et al., 2020)."""
     error = (logits.sigmoid() - goal).square()
     return error * F.binary_cross_entropy_with_logits(logits, goal, reduction="none")
 
 
 def class_loss(logits: Tensor, labels: Tensor, weights: Tensor, goals: Goals) -> Tensor:
-    """`weights` picks the columns or queries that count."""
+    """Returns the classification loss. `weights` picks the columns or queries that count."""
     positive = labels[..., None] == torch.arange(logits.shape[-1], device=logits.device)
     if goals.quality is None:
         return (focal_loss(logits, positive) * weights).sum() / goals.divisor
     goal = positive * goals.quality.where(goals.matched, 1)[..., None]
-    return (quality_loss(logits, goal) * weights).sum() / goals.divisor
+    return (quality_focal_loss(logits, goal) * weights).sum() / goals.divisor
 
 
 def objectness_loss(logits: Tensor, goals: Goals) -> Tensor:
@@ -98,7 +99,7 @@ def objectness_loss(logits: Tensor, goals: Goals) -> Tensor:
 
 
 def column_weights(columns: int, known: int, unknown_weight: float) -> Tensor:
-    """Columns of later tasks take no loss; the last one is unknown's."""
+    """Returns each column's loss weight: 0 for later tasks' classes, and unknown's last."""
     return torch.tensor([1.0] * known + [0.0] * (columns - known - 1) + [unknown_weight])
 
 

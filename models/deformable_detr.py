@@ -1,9 +1,9 @@
-"""Images to each decoder layer's queries, logits and boxes. Alone, this is the plain baseline.
+"""DN-DAB-Deformable-DETR, the detector that O1O and PROB extend. Alone, it is the plain baseline.
 
 N layers, B images, Q queries, C channels, K known classes.
 """
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -20,41 +20,29 @@ from models.criterion import (
     objectness_loss,
     relative_targets,
 )
-from models.denoising import denoising_assignment, denoising_targets, noised_queries
-from models.dense import (
-    QUERIES_PER_TARGET,
-    DenseOutputs,
-    DenseQueries,
-    QueryInit,
-    assign,
-    cluster_nms,
-)
-from models.layers import MLP, PRIOR_LOGIT, classifier, inverse_sigmoid
-from models.novelty import ClassDistance, novelty_features, unknown_score
-from models.transformer import AnchorDecoder, Encoder, PointDecoder, clones
+from models.denoising import NoisedQueries, denoising_assignment, denoising_targets, noised_queries
+from models.layers import MLP, PRIOR_LOGIT, classifier
+from models.predictions import DisplayThresholds, Predictions
+from models.transformer import AnchorDecoder, Encoder, Levels, PointDecoder, clones
 from util.batch import Batch, Targets
-from util.box_ops import box_cxcywh_to_xyxy, iou
+from util.box_ops import box_cxcywh_to_xyxy
 from util.structures import ClassSplit
 
 # "queries" (N, B, Q, C), "boxes" (N, B, Q, 4), "class" (N, B, Q, classes + 1), and further logits.
 Outputs = dict[str, Tensor]
 
-TOP_DETECTIONS, DUPLICATE_IOU = 100, 0.5
+TOP_DETECTIONS = 100
+MAX_UNKNOWNS = 5  # shown in an image, under objectness scoring
+MAX_UNRANKED_UNKNOWNS = 3  # under other scorings, which cannot tell an object from background
 
 
-class Decoded(NamedTuple):
-    queries: Tensor
-    boxes: Tensor
-    dense: tuple[DenseOutputs, QueryInit, Tensor] | None = None  # the last is DINOv2's last map
-
-
-def count_boxes(targets: Targets, share: Tensor | None) -> Tensor:
-    """This batch's share of the step's targets, or without one its own count."""
-    return targets.valid.sum().clamp(min=1) if share is None else share
+def count_boxes(targets: Targets, num_boxes: Tensor | None) -> Tensor:
+    """Returns the divisor of the losses: the trainer's `num_boxes`, or else this batch's count."""
+    return targets.valid.sum().clamp(min=1) if num_boxes is None else num_boxes
 
 
 def apply_heads(heads: nn.ModuleList, queries: Tensor) -> Tensor:
-    """Run the last len(queries) layers' heads. A single head serves every layer."""
+    """Runs the heads of the last len(queries) layers. A single head serves every layer."""
     layers = enumerate(queries.unbind(), -len(queries))
     logits = torch.stack([heads[layer % len(heads)](h) for layer, h in layers])
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -89,7 +77,7 @@ class DeformableDETR(nn.Module):
         self.encoder = Encoder(config, loss.dropout)
         anchored = config.architecture == "dn_dab"
         self.decoder = (AnchorDecoder if anchored else PointDecoder)(config, loss.dropout)
-        self.denoises = anchored and loss.denoising_groups > 0 and not config.dense_queries
+        self.denoises = anchored and loss.denoising_groups > 0
         if anchored:
             self.label_enc = nn.Embedding(columns, width - 1).requires_grad_(self.denoises)
         self.head_count = config.decoder_layers if anchored else 1
@@ -100,16 +88,12 @@ class DeformableDETR(nn.Module):
             self.objectness_embed = clones(head, self.head_count)
         weights = column_weights(columns, self.known, self.unknown_weight)
         self.register_buffer("class_weights", weights, persistent=False)
-        self.dense = None
-        if config.dense_queries:
-            patch_width = self.backbone.pretrained_shape[0]
-            self.dense = DenseQueries(width, patch_width, self.known, columns)
-            self.distance = ClassDistance(columns - 1, patch_width)
-        # The lowest known and unknown scores worth showing under objectness scoring; fitted.
+        # The display thresholds of known and of unknown objects, fitted after training.
         self.register_buffer("shown_scores", torch.tensor([0.5, 0.5]))
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """`rate` names a group's learning rate. Groups that share `clip` are clipped together."""
+        """Returns the optimiser's groups. `rate` names a group's learning rate, and groups that
+        share `clip` are clipped together."""
         groups: dict[str, list[nn.Parameter]] = {}
         parts = ("neck", "backbone", "sampling_offsets", "reference_points", "objectness_embed")
         for name, parameter in self.named_parameters():
@@ -132,18 +116,17 @@ class DeformableDETR(nn.Module):
             maps.append(project(source))
         return maps
 
-    def decode(self, batch: Batch, noised: tuple[Tensor, Tensor, Tensor] | None = None) -> Decoded:
+    def encode(
+        self, batch: Batch, intermediates: list[Tensor] | None = None
+    ) -> tuple[Tensor, Levels]:
         padding = padding_mask(batch) if batch.padded else None
-        patches: list[Tensor] = []
-        tokens, levels = self.encoder(
-            self.features(batch, patches if self.dense else None), padding
-        )
-        if not self.dense:
-            return Decoded(*self.decoder(tokens, levels, noised))
-        cells = self.dense(tokens, levels, patches)
-        starts = self.dense.queries(cells, self.config.queries)
-        queries, boxes = self.decoder(tokens, levels, None, starts[:2])
-        return Decoded(queries, boxes, (cells, starts, patches[-1]))
+        tokens, levels = self.encoder(self.features(batch, intermediates), padding)
+        return tokens, levels
+
+    def decode(self, batch: Batch, noised: NoisedQueries | None = None) -> tuple[Tensor, Tensor]:
+        """Returns every decoder layer's queries (N, B, Q, C) and boxes (N, B, Q, 4)."""
+        queries, boxes = self.decoder(*self.encode(batch), noised)
+        return queries, boxes
 
     def heads(self, queries: Tensor, boxes: Tensor) -> Outputs:
         outputs = {"queries": queries, "boxes": boxes}
@@ -156,41 +139,34 @@ class DeformableDETR(nn.Module):
     # Training
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Weighted losses by name, each summed over the layers."""
-        targets, queries = relative_targets(batch), self.config.queries
-        noised = None
+        """Returns the weighted losses by name, each summed over the layers."""
+        targets, noised = relative_targets(batch), None
         if self.denoises:
-            noised = noised_queries(denoising_targets(targets), self.label_enc, queries, self.loss)
-        decoded, boxes, dense = self.decode(batch, noised)
-        if not (self.dense and dense):
-            return self.losses(self.heads(decoded, boxes), targets, batch.num_boxes)
-        (cells, starts, _), divisor = dense, count_boxes(targets, batch.num_boxes)
-        assigned = assign(starts.anchors, targets)
-        goals = gather_targets(
-            assigned, targets, self.classes.unknown, QUERIES_PER_TARGET * divisor
-        )
-        quality = (
-            iou(box_cxcywh_to_xyxy(boxes.detach()), box_cxcywh_to_xyxy(goals.boxes)) * goals.matched
-        )
-        losses = self.ordinary_losses(self.heads(decoded, boxes), goals._replace(quality=quality))
-        return losses | self.dense.losses(cells, targets, divisor)
+            copied = denoising_targets(targets)
+            noised = noised_queries(copied, self.label_enc, self.config.queries, self.loss)
+        return self.losses(self.heads(*self.decode(batch, noised)), targets, batch.num_boxes)
 
-    def losses(self, outputs: Outputs, targets: Targets, share: Tensor | None) -> dict[str, Tensor]:
-        """`outputs` holds the noised queries, if there are any, and then the ordinary ones."""
-        divisor, unknown = count_boxes(targets, share), self.classes.unknown
-        ordinary = {name: x[:, :, -self.config.queries :] for name, x in outputs.items()}
-        assigned = match(ordinary["class"], ordinary["boxes"], targets, self.loss)
-        losses = self.ordinary_losses(ordinary, gather_targets(assigned, targets, unknown, divisor))
+    def losses(
+        self, outputs: Outputs, targets: Targets, num_boxes: Tensor | None
+    ) -> dict[str, Tensor]:
+        """Matches and scores `outputs`, which hold any denoising queries and then the others."""
+        queries, unknown = self.config.queries, self.classes.unknown
+        matching = {name: x[:, :, -queries:] for name, x in outputs.items()}
+        assigned = match(matching["class"], matching["boxes"], targets, self.loss)
+        goals = gather_targets(assigned, targets, unknown, count_boxes(targets, num_boxes))
+        losses = self.ordinary_losses(matching, goals)
         if self.denoises:
             groups, targets = self.loss.denoising_groups, denoising_targets(targets)
-            local = self.loss.local_denoising_divisor
-            divisor = groups * count_boxes(targets, None if local else share)
-            goals = gather_targets(denoising_assignment(targets, groups), targets, unknown, divisor)
-            noised = {name: x[:, :, : -self.config.queries] for name, x in outputs.items()}
+            num_boxes = None if self.loss.local_denoising_divisor else num_boxes
+            assigned = denoising_assignment(targets, groups)
+            divisor = groups * count_boxes(targets, num_boxes)
+            goals = gather_targets(assigned, targets, unknown, divisor)
+            noised = {name: x[:, :, :-queries] for name, x in outputs.items()}
             losses |= {f"denoising_{k}": v for k, v in self.denoising_losses(noised, goals).items()}
         return losses
 
     def ordinary_losses(self, outputs: Outputs, goals: Goals) -> dict[str, Tensor]:
+        """Returns the losses of the matching queries, that is, of all but the denoising ones."""
         loss = class_loss(outputs["class"], goals.labels, self.class_weights, goals)
         losses = {"class": self.loss.class_weight * loss}
         if self.config.objectness:  # ours: positive for a true box and a pseudo-box alike
@@ -199,7 +175,8 @@ class DeformableDETR(nn.Module):
         return losses | box_losses(outputs["boxes"], goals, self.loss)
 
     def denoising_losses(self, outputs: Outputs, goals: Goals) -> dict[str, Tensor]:
-        """These span every column: they alone train O1O's unknown logit, which matching reads."""
+        """Returns the losses of the denoising queries. They span every column, and so they alone
+        train O1O's unknown logit, which matching reads."""
         loss = class_loss(outputs["class"], goals.labels, goals.matched[..., None], goals)
         losses = {"class": self.loss.class_weight * loss}
         return losses | box_losses(outputs["boxes"], goals, self.loss)
@@ -214,65 +191,64 @@ class DeformableDETR(nn.Module):
             else self.method_scorings
         )
 
-    def last_layer(self, batch: Batch) -> Outputs:
-        queries, boxes, dense = self.decode(batch)
-        outputs = {name: x[0] for name, x in self.heads(queries[-1:], boxes[-1:]).items()}
-        return self.with_dense_evidence(outputs, *dense) if dense else outputs
+    def last_heads(self, queries: Tensor, boxes: Tensor) -> Outputs:
+        return {name: x[0] for name, x in self.heads(queries[-1:], boxes[-1:]).items()}
 
-    def with_dense_evidence(
-        self, outputs: Outputs, cells: DenseOutputs, starts: QueryInit, patches: Tensor
-    ) -> Outputs:
-        """A class's probability becomes the geometric mean of both heads'. Queries for unknown
-        objects keep their anchors, since the decoder would pull them to known ones."""
-        count, logits = self.config.queries, outputs["class"]
-        boxes = torch.cat([outputs["boxes"][:, :count], starts.anchors[:, count:]], 1)
-        known = (starts.prior[..., :-1] * logits[..., : self.known].sigmoid()).sqrt()
-        each = zip(
-            patches.permute(0, 2, 3, 1), box_cxcywh_to_xyxy(boxes) * cells.extent, strict=True
-        )
-        strange = torch.stack([novelty_features(self.distance, *own) for own in each])
-        logits = torch.cat([inverse_sigmoid(known), logits[..., self.known :]], -1)
-        fit = starts.prior[..., -1]
-        return outputs | {"boxes": boxes, "class": logits, "strange": strange, "fit": fit}
+    def last_layer(self, batch: Batch) -> Outputs:
+        return self.last_heads(*self.decode(batch))
 
     def confidence(self, outputs: Outputs) -> Tensor:
-        """(B, Q, K + 1): the probabilities as they were trained, with unknown last."""
+        """Returns the class probabilities as trained, as (B, Q, K + 1) with unknown last."""
         logits = outputs["class"]
         return torch.cat([logits[..., : self.known], logits[..., -1:]], -1).sigmoid()
 
+    def unknown_objectness(self, outputs: Outputs, best_known: Tensor) -> Tensor:
+        """Returns the part of each query's objectness that no known class accounts for (ours)."""
+        return (outputs["objectness"][..., 0].sigmoid() - best_known).clamp(min=0)
+
     def scores(self, outputs: Outputs, scoring: Scoring) -> Tensor:
-        """(B, Q, K + 1), with unknown last."""
+        """Returns the scores that rank the detections, as (B, Q, K + 1) with unknown last."""
         if scoring != "objectness":
             return self.confidence(outputs)
-        # Ours: unknown is the part of a query's objectness that no known class accounts for.
         known = outputs["class"][..., : self.known].sigmoid()
-        objectness, best = outputs["objectness"][..., 0].sigmoid(), known.amax(-1)
-        unknown = (objectness - best).clamp(min=0)
-        if self.dense:
-            unknown = unknown_score(outputs["strange"], outputs["fit"], objectness, best)
+        unknown = self.unknown_objectness(outputs, known.amax(-1))
         return torch.cat([known, unknown[..., None]], -1)
 
-    def select(self, outputs: Outputs, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
-        """The best (query, label) pairs: corners as fractions of the image, scores, labels."""
-        if scoring != "objectness":  # the further dense queries serve our scoring alone
-            outputs = {name: x[:, : self.config.queries] for name, x in outputs.items()}
+    def top_pairs(
+        self, outputs: Outputs, scoring: Scoring, count: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the boxes, scores and columns of the best (query, column) pairs, as DETR does."""
         scores = self.scores(outputs, scoring).flatten(1)
-        count = max(TOP_DETECTIONS, self.config.queries)
-        scores, pairs = scores.topk(min(count * (4 if self.dense else 1), scores.shape[1]))
-        queries, labels = pairs // (self.known + 1), pairs % (self.known + 1)
+        scores, pairs = scores.topk(min(count, scores.shape[1]))
+        queries, columns = pairs // (self.known + 1), pairs % (self.known + 1)
         boxes = box_cxcywh_to_xyxy(outputs["boxes"]).take_along_dim(queries[..., None], 1)
-        if self.dense:  # several queries have learnt each object
-            rows, scores = cluster_nms(boxes, scores, DUPLICATE_IOU, count, labels)
-            boxes, labels = (
-                boxes.gather(1, rows[..., None].expand(-1, -1, 4)),
-                labels.gather(1, rows),
-            )
-        return boxes, scores, torch.where(labels == self.known, self.classes.unknown, labels)
+        return boxes, scores, columns
+
+    def select(self, outputs: Outputs, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the best detections: corners as fractions of the image, scores and labels."""
+        count = max(TOP_DETECTIONS, self.config.queries)
+        boxes, scores, columns = self.top_pairs(outputs, scoring, count)
+        return boxes, scores, torch.where(columns == self.known, self.classes.unknown, columns)
 
     def detect(self, batch: Batch, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
         return self.select(self.last_layer(batch), scoring)
 
+    def predict(self, batch: Batch, scoring: Scoring) -> Predictions:
+        """Returns the batch's detections as one list, image by image."""
+        boxes, scores, labels = self.detect(batch, scoring)
+        images = torch.arange(len(scores), device=scores.device)[:, None].expand_as(scores)
+        return Predictions(
+            images.flatten(), boxes.flatten(0, 1), scores.flatten(), labels.flatten(), {}
+        )
+
+    def display_thresholds(self, scoring: Scoring) -> DisplayThresholds:
+        """Returns the lowest scores that are shown. Only objectness scoring has fitted ones."""
+        if scoring != "objectness":
+            return DisplayThresholds(known=0.5, unknown=0, max_unknowns=MAX_UNRANKED_UNKNOWNS)
+        known, unknown = self.shown_scores.tolist()
+        return DisplayThresholds(known, unknown, MAX_UNKNOWNS)
+
     def assign(self, outputs: Outputs, batch: Batch) -> Tensor:
-        """(B, Q): the index of each query's target, or -1."""
+        """Returns the index of the target that each query is matched to, or -1, as (B, Q)."""
         targets = relative_targets(batch)
         return match(outputs["class"][None], outputs["boxes"][None], targets, self.loss)[0]

@@ -18,12 +18,12 @@ ROWS_AT_ONCE = 1536
 
 
 def runs_on_cpu(x: Tensor) -> bool:
-    """As written: a compiler or an exporter gets the plain forms."""
+    """Tells whether the CPU forms apply. A compiler or an exporter gets the plain forms."""
     return x.is_cpu and not (torch.onnx.is_in_onnx_export() or torch.compiler.is_compiling())
 
 
 def _is_large(x: Tensor, layer: nn.Linear) -> bool:
-    """If so, the product runs as a 1 x 1 convolution: oneDNN beats the BLAS on AMD cores."""
+    """Tells whether to multiply by a 1 x 1 convolution, where oneDNN beats the BLAS on AMD."""
     return runs_on_cpu(x) and x.numel() * layer.out_features >= LARGE_PRODUCT
 
 
@@ -38,7 +38,8 @@ def _as_rows(pixels: Tensor, like: Tensor) -> Tensor:
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any = 1, padding: Any = 0
 ) -> Tensor:
-    """On one thread PyTorch passes oneDNN over, unless the kernel is dilated: a no-op at 1 x 1."""
+    """Convolves through oneDNN. On one thread PyTorch uses it only for a dilated kernel, and
+    dilating a 1 x 1 kernel changes nothing."""
     dilated = runs_on_cpu(x) and weight.shape[2:] == (1, 1) and torch.get_num_threads() == 1
     return F.conv2d(x, weight, bias, stride, padding, 1 + dilated)
 
@@ -48,8 +49,8 @@ def _product(pixels: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 
 def by_rows(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """Of (B, N, C) tensors, for a function that takes each row by itself. A CPU does a part at a
-    time, so that what lies between its layers stays in the cache."""
+    """Applies a row-wise function to (B, N, C) tensors. A CPU does a chunk of rows at a time, so
+    that the activations stay in its cache."""
     images, rows = tensors[0].shape[:2]
     if not runs_on_cpu(tensors[0]) or images * rows < 2 * ROWS_AT_ONCE:
         return function(*tensors)
@@ -57,8 +58,8 @@ def by_rows(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     return torch.cat([*map(function, *parts)], 1).view(images, rows, -1)
 
 
-def _kept(shape: torch.Size, dropout: float) -> Tensor:
-    """A uint8 mask from 16 random bits an element: PyTorch's own draws are far slower on a CPU."""
+def _dropout_mask(shape: torch.Size, dropout: float) -> Tensor:
+    """Draws a uint8 mask from 16 random bits an element: PyTorch's draws are slow on a CPU."""
     generator = np.random.SFC64(int(torch.randint(2**62, ())))
     draws = generator.random_raw(shape.numel() // 4 + 1).view(np.uint16)[: shape.numel()]
     return torch.from_numpy((draws >= round(dropout * 2**16)).view(np.uint8)).view(shape)
@@ -77,11 +78,11 @@ class Dropout(nn.Dropout):
             return x
         if not runs_on_cpu(x):
             return F.dropout(x, self.p)
-        return x * _kept(x.shape, self.p).to(x.dtype).mul_(1 / (1 - self.p))
+        return x * _dropout_mask(x.shape, self.p).to(x.dtype).mul_(1 / (1 - self.p))
 
 
 def feed_forward(x: Tensor, first: Linear, second: Linear, drop: Dropout) -> Tensor:
-    """second(drop(relu(first(x)))), with one hidden tensor in place of four if it is large."""
+    """Computes second(drop(relu(first(x)))), with one hidden tensor, not four, if it is large."""
     if not _is_large(x, first):
         output: Tensor = second(drop(first(x).relu()))
         return output
@@ -90,20 +91,20 @@ def feed_forward(x: Tensor, first: Linear, second: Linear, drop: Dropout) -> Ten
         # Autograd need not know: the ReLU passes no gradient to what is zero.
         rows = hidden.detach()[0, :, 0].T
         for part in rows.split(256):  # so that the mask stays in the cache
-            part.mul_(_kept(part.shape, drop.p))
+            part.mul_(_dropout_mask(part.shape, drop.p))
         weight = weight / (1 - drop.p)
     return _as_rows(_product(hidden.relu_(), weight, second.bias), x)
 
 
 def fused_attention(*arguments: Any) -> Tensor:
-    """PyTorch's, but never cuDNN's kernel, which plans anew for every number of tokens."""
+    """Runs PyTorch's attention without cuDNN, which plans anew for every number of tokens."""
     others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     with sdpa_kernel(others) if arguments[0].is_cuda else nullcontext():
         return F.scaled_dot_product_attention(*arguments)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Of (B, heads, N, C). For an image's patches, two such products beat PyTorch's CPU kernel."""
+    """Attends over (B, heads, N, C). At an image's size, two convolutions beat the CPU kernel."""
     if not runs_on_cpu(query) or query.requires_grad or not 400 <= query.shape[2] <= 4000:
         return fused_attention(query, key, value)
     spare = -key.shape[2] % 32  # softmax is three times as fast on rows of whole vectors
@@ -139,7 +140,7 @@ def classifier(width: int, columns: int) -> nn.Linear:
 
 
 def in_float32(like: Tensor) -> torch.autocast:
-    """A context without autocast, on this tensor's device."""
+    """Returns a context without autocast, on this tensor's device."""
     return torch.autocast(like.device.type, enabled=False)
 
 

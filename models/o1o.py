@@ -1,7 +1,13 @@
 """O1O (Yavuz and Güney, ACCV 2024): a superclass head, and the unknown as the odd one out.
 
-B images, Q queries, K known classes, S known superclasses. Geometric pseudo-labels, the paper's
-other half, arrive among the targets with the label unknown.
+  Eq. 1 and 2   `odd_one_out`: the recalibrated class probabilities, and the unknown score
+  Eq. 3         `ordinary_losses`: the training loss
+  τ             `fit_threshold`, which `scores` applies
+
+The paper's other half, geometric pseudo-labels, is a stage before training: see
+`engine/open_world/pseudo_labels.py`. They arrive here among the targets, with the label unknown.
+
+B images, Q queries, K known classes, S known superclasses.
 """
 
 from typing import ClassVar
@@ -44,25 +50,33 @@ class O1O(DeformableDETR):
         superclass = apply_heads(self.superclass_embed, queries)
         return super().heads(queries, boxes) | {"superclass": superclass}
 
-    # Eq. 3: L = L_bbox + L_giou + L_cls + L_sup, for ordinary and for denoising queries.
-
-    def superclass_loss(self, logits: Tensor, goals: Goals, weights: Tensor) -> dict[str, Tensor]:
+    def superclass_loss(self, logits: Tensor, goals: Goals, weights: Tensor) -> Tensor:
+        """Returns L_sup: the focal loss on each query's superclass, s(c)."""
         loss = class_loss(logits, self.superclass_of[goals.labels], weights, goals)
-        return {"superclass": self.loss.superclass_weight * loss}  # L_sup
+        return self.loss.superclass_weight * loss
 
     def ordinary_losses(self, outputs: Outputs, goals: Goals) -> dict[str, Tensor]:
-        losses = super().ordinary_losses(outputs, goals)
-        return losses | self.superclass_loss(outputs["superclass"], goals, self.superclass_weights)
+        """Returns the terms of Eq. 3 for the matching queries. The trainer adds them up:
+
+            L = L_bbox + L_giou + L_cls + L_sup
+                "l1"     "giou"   "class" "superclass"
+
+        A pseudo-box trains the two box terms, and is no known class or superclass.
+        """
+        detr = super().ordinary_losses(outputs, goals)  # L_bbox, L_giou and L_cls
+        l_sup = self.superclass_loss(outputs["superclass"], goals, self.superclass_weights)
+        return detr | {"superclass": l_sup}
 
     def denoising_losses(self, outputs: Outputs, goals: Goals) -> dict[str, Tensor]:
+        """Returns the same terms for the denoising queries."""
         logits = outputs["superclass"]
         if not self.loss.denoise_superclass_per_layer:
             logits = logits[-1:].expand_as(logits)
-        losses = super().denoising_losses(outputs, goals)
-        return losses | self.superclass_loss(logits, goals, goals.matched[..., None])
+        detr = super().denoising_losses(outputs, goals)
+        return detr | {"superclass": self.superclass_loss(logits, goals, goals.matched[..., None])}
 
     def odd_one_out(self, outputs: Outputs) -> tuple[Tensor, Tensor, Tensor]:
-        """p(s|q), p'(c|q) and p(u|q)."""
+        """Returns the probabilities of superclasses p(s|q), classes p'(c|q) and unknown p(u|q)."""
         class_prob = outputs["class"][..., : self.known].softmax(-1)
         superclass_prob = outputs["superclass"][..., : self.known_superclasses].softmax(-1)
         known = class_prob * superclass_prob[..., self.superclass_of[: self.known]]  # Eq. 1
@@ -85,10 +99,10 @@ class O1O(DeformableDETR):
         return torch.cat([known, unknown[..., None]], -1)
 
     def confidence(self, outputs: Outputs) -> Tensor:
-        """Eq. 1 with the sigmoids that training uses. It also ranks the exemplars."""
+        """Returns Eq. 1's class probabilities with training's sigmoids. They rank the exemplars."""
         columns = torch.cat([self.superclass_of[: self.known], self.superclass_of[-1:]])
         return super().confidence(outputs) * outputs["superclass"][..., columns].sigmoid()
 
     def fit_threshold(self, unknown_scores: Tensor) -> None:
-        """From p(u|q) of the queries that were matched to known objects in training images."""
+        """Sets τ from p(u|q) of the queries that match known objects in training images."""
         self.threshold.copy_(unknown_scores.quantile(KNOWN_SHARE))

@@ -15,7 +15,7 @@ TEMPERATURE = 1.3
 
 
 class Energy(nn.BatchNorm1d):
-    """The squared Mahalanobis distance from the mean query, with a diagonal covariance."""
+    """Computes the squared Mahalanobis distance from the mean query, with diagonal covariance."""
 
     def forward(self, queries: Tensor) -> Tensor:
         whitened = super().forward(queries.flatten(0, 1).to(self.get_buffer("running_mean").dtype))

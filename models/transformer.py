@@ -1,4 +1,4 @@
-"""The deformable encoder and decoder, and their position codes.
+"""The deformable encoder and decoder, and their positional embeddings.
 
 B images, S tokens over L levels, Q queries, C channels, M heads, P points.
 """
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.config import ModelConfig
+from models.denoising import NoisedQueries
 from models.layers import (
     MLP,
     Dropout,
@@ -28,7 +29,7 @@ from models.ops.deform_attn import deform_attn
 
 
 class Levels(NamedTuple):
-    """How the tokens lie on the feature maps."""
+    """Describes how the tokens lie on the feature maps."""
 
     shapes: list[int]  # each level's height and width in turn
     sizes: Tensor  # (L, 2), the same as width and height
@@ -37,7 +38,7 @@ class Levels(NamedTuple):
 
 
 def sine_embedding(values: Tensor, channels: int) -> Tensor:
-    """(..., N) to (..., N·channels): sines and cosines in turn, of falling frequency."""
+    """Embeds (..., N) values as (..., N·channels) sines and cosines of falling frequency."""
     steps = torch.arange(0, channels, 2, device=values.device, dtype=values.dtype)
     angles = values[..., None] * (2 * math.pi) / 10000 ** (steps / channels)
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(-3)
@@ -58,7 +59,7 @@ class DeformableAttention(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Each head looks along its own direction, with equal weights."""
+        """Points each head along a different direction, with equal attention weights."""
         heads, levels, points = self.layout
         angles = torch.arange(heads) * 2 * math.pi / heads
         rays = torch.stack([angles.cos(), angles.sin()], -1)
@@ -75,7 +76,7 @@ class DeformableAttention(nn.Module):
         return output
 
     def sample(self, query: Tensor, reference: Tensor, tokens: Tensor, levels: Levels) -> Tensor:
-        """`reference` is (B or 1, Q, L, 2) points or (B, Q, L, 4) boxes."""
+        """Samples the tokens around `reference`: (B or 1, Q, L, 2) points or (B, Q, L, 4) boxes."""
         heads, _, points = self.layout
         value = self.value_proj(tokens)
         if levels.padding is not None:
@@ -95,7 +96,7 @@ class DeformableAttention(nn.Module):
 
 
 class Layer(nn.Module):
-    """What encoder and decoder layers share. The names are those of the official checkpoints."""
+    """Holds what encoder and decoder layers share, under the official checkpoints' names."""
 
     def __init__(self, config: ModelConfig, dropout: float) -> None:
         super().__init__()
@@ -130,8 +131,8 @@ class DecoderLayer(Layer):
         self.cross_attn = DeformableAttention(config)
         self.norm3 = nn.LayerNorm(config.width)
 
-    def attend_to_queries(self, h: Tensor, position: Tensor, visible: Tensor | None) -> Tensor:
-        """`nn.MultiheadAttention`, with one product for queries and keys, and no transposes."""
+    def self_attention(self, h: Tensor, position: Tensor, attn_mask: Tensor | None) -> Tensor:
+        """Computes `nn.MultiheadAttention`, with one product for queries and keys."""
         attention, width = self.self_attn, h.shape[-1]
         weights = attention.in_proj_weight.split(2 * width)
         biases = attention.in_proj_bias.split(2 * width)
@@ -143,7 +144,7 @@ class DecoderLayer(Layer):
         dropout = attention.dropout if self.training else 0.0
         with in_float32(h) if h.is_cpu else nullcontext():  # a CPU's 16-bit kernel is the slower
             query, key, value = (x.to(h.dtype) for x in (query, key, value))
-            mixed = fused_attention(query, key, value, visible, dropout)
+            mixed = fused_attention(query, key, value, attn_mask, dropout)
         output: Tensor = attention.out_proj(mixed.transpose(1, 2).flatten(2))
         return output
 
@@ -152,11 +153,11 @@ class DecoderLayer(Layer):
         h: Tensor,
         position: Tensor,
         reference: Tensor,
-        visible: Tensor | None,
+        attn_mask: Tensor | None,
         tokens: Tensor,
         levels: Levels,
     ) -> Tensor:
-        h = self.norm2(h + self.drop(self.attend_to_queries(h, position, visible)))
+        h = self.norm2(h + self.drop(self.self_attention(h, position, attn_mask)))
         h = self.norm1(h + self.drop(self.cross_attn(h + position, reference, tokens, levels)))
         output: Tensor = self.norm3(h + self.feed_forward(h))
         return output
@@ -180,41 +181,45 @@ class Encoder(nn.Module):
             self.level_embed = nn.Parameter(torch.randn(config.levels, config.width))
 
     def forward(self, maps: Sequence[Tensor], padding: Tensor | None) -> tuple[Tensor, Levels]:
-        """(B, C, H, W) maps, and the images' mask if they are padded, to (B, S, C) tokens."""
+        """Enembeddings (B, C, H, W) maps as (B, S, C) tokens. `padding` is the images' mask."""
         x = torch.cat([level.flatten(2).transpose(1, 2) for level in maps], 1)
-        real = torch.promote_types(x.dtype, torch.float32)
-        filled = [  # (B or 1, H, W): 1 on the image, 0 on padding
-            x.new_ones(1, *level.shape[2:], dtype=real)
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        valid_masks = [  # (B or 1, H, W): 1 on the image, 0 on padding
+            x.new_ones(1, *level.shape[2:], dtype=dtype)
             if padding is None
-            else 1 - F.interpolate(padding[None].to(real), level.shape[2:])[0]
+            else 1 - F.interpolate(padding[None].to(dtype), level.shape[2:])[0]
             for level in maps
         ]
-        ratios = [torch.stack([f[:, 0].mean(1), f[:, :, 0].mean(1)], -1) for f in filled]
+        ratios = [torch.stack([f[:, 0].mean(1), f[:, :, 0].mean(1)], -1) for f in valid_masks]
         shapes = [side for level in maps for side in level.shape[2:]]
         levels = Levels(
             shapes,
-            torch.tensor(shapes, dtype=real).view(-1, 2).flip(1).to(x.device, non_blocking=True),
+            torch.tensor(shapes, dtype=dtype).view(-1, 2).flip(1).to(x.device, non_blocking=True),
             torch.stack(ratios, 1),
-            None if padding is None else torch.cat([f.flatten(1) == 0 for f in filled], 1),
+            None if padding is None else torch.cat([f.flatten(1) == 0 for f in valid_masks], 1),
         )
         if self.layers:
-            position, reference = self.locate_tokens(filled, levels)
+            position, reference = self.token_positions(valid_masks, levels)
             for layer in self.layers:
                 x = layer(x, position, reference, levels)
         return x, levels
 
-    def locate_tokens(self, filled: Sequence[Tensor], levels: Levels) -> tuple[Tensor, Tensor]:
-        """Each token's position code (B or 1, S, C) and reference points (B or 1, S, L, 2)."""
-        codes, centres = [], []
-        for index, image in enumerate(filled):
+    def token_positions(
+        self, valid_masks: Sequence[Tensor], levels: Levels
+    ) -> tuple[Tensor, Tensor]:
+        """Returns positional embeddings (B or 1, S, C) and reference points (B or 1, S, L, 2)."""
+        embeddings, centres = [], []
+        for index, image in enumerate(valid_masks):
             down, along = image.cumsum(1), image.cumsum(2)
             y, x = (down - 0.5) / (down[:, -1:] + 1e-6), (along - 0.5) / (along[..., -1:] + 1e-6)
-            code = sine_embedding(torch.stack([y, x], -1), self.level_embed.shape[1] // 2)
-            codes.append(code.flatten(1, 2) + self.level_embed[index])
+            embedding = sine_embedding(torch.stack([y, x], -1), self.level_embed.shape[1] // 2)
+            embeddings.append(embedding.flatten(1, 2) + self.level_embed[index])
             cells = torch.ones_like(image[0])
             cells = torch.stack([cells.cumsum(1), cells.cumsum(0)], -1).flatten(0, 1) - 0.5
             centres.append(cells / (levels.valid_ratios[:, None, index] * levels.sizes[index]))
-        return torch.cat(codes, 1), torch.cat(centres, 1)[:, :, None] * levels.valid_ratios[:, None]
+        return torch.cat(embeddings, 1), torch.cat(centres, 1)[:, :, None] * levels.valid_ratios[
+            :, None
+        ]
 
 
 def _box_head(width: int) -> MLP:
@@ -225,7 +230,7 @@ def _box_head(width: int) -> MLP:
 
 
 class AnchorDecoder(nn.Module):
-    """DAB-DETR's decoder: a query is a content vector and a box, which each layer refines."""
+    """In DAB-DETR's decoder, a query is a content vector and a box, which each layer refines."""
 
     def __init__(self, config: ModelConfig, dropout: float) -> None:
         super().__init__()
@@ -248,28 +253,28 @@ class AnchorDecoder(nn.Module):
         self,
         tokens: Tensor,
         levels: Levels,
-        noised: tuple[Tensor, Tensor, Tensor] | None,
+        noised: NoisedQueries | None,
         start: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Every layer's queries (N, B, Q, C) and boxes (N, B, Q, 4), after any noised ones.
+        """Returns every layer's queries (N, B, Q, C) and boxes (N, B, Q, 4), noised ones first.
         `start` takes the place of the learned contents and anchors."""
         h, anchors = start or (self.tgt_embed.weight, self.refpoint_embed.weight.sigmoid())
         h = F.pad(h, (0, 1)).expand(len(tokens), -1, -1)  # indicator 0
         anchors = anchors.expand(len(tokens), -1, -1)
-        visible = None
+        attn_mask = None
         if noised is not None:
-            content, noised_boxes, visible = noised
+            content, noised_boxes, attn_mask = noised
             h, anchors = torch.cat([content, h], 1), torch.cat([noised_boxes, anchors], 1)
         ratios = levels.valid_ratios.repeat(1, 1, 2)[:, None]
         queries, boxes = [], []
         for index, (layer, box_head) in enumerate(zip(self.layers, self.bbox_embed, strict=True)):
             reference = anchors[:, :, None] * ratios  # (B, Q, L, 4)
             x, y, width, height = reference[:, :, 0].unbind(-1)
-            code = sine_embedding(torch.stack([y, x, width, height], -1), h.shape[-1] // 2)
-            position = self.ref_point_head(code)
+            embedding = sine_embedding(torch.stack([y, x, width, height], -1), h.shape[-1] // 2)
+            position = self.ref_point_head(embedding)
             if index:
                 position = position * self.query_scale(h)
-            h = layer(h, position, reference, visible, tokens, levels)
+            h = layer(h, position, reference, attn_mask, tokens, levels)
             queries.append(h)
             boxes.append((box_head(h) + inverse_sigmoid(anchors)).sigmoid())
             anchors = boxes[-1].detach()
@@ -277,7 +282,7 @@ class AnchorDecoder(nn.Module):
 
 
 class PointDecoder(nn.Module):
-    """Deformable DETR's own decoder: a query keeps one reference point through all layers."""
+    """In Deformable DETR's decoder, a query keeps one reference point through all layers."""
 
     def __init__(self, config: ModelConfig, dropout: float) -> None:
         super().__init__()

@@ -18,7 +18,6 @@ from engine.feature_cache import FeatureCache
 from engine.muon import Muon, orthogonalised
 from engine.open_world.pseudo_labels import for_uniform_images
 from models.criterion import relative_targets
-from models.dense import cluster_nms
 from models.dinov2 import PatchFeatures
 from models.novelty import (
     ClassDistance,
@@ -30,6 +29,7 @@ from models.novelty import (
 from models.segments import object_segments
 from tests.conftest import QUICK, ood, open_world, read, same_weights
 from tests.test_export import compare
+from util.box_ops import nms_topk
 from util.boxes import iou
 from util.images import read_image
 
@@ -98,23 +98,29 @@ def test_both_dense_heads_learn_to_put_their_first_queries_on_the_objects():
         sum(model(batch).values()).backward()
         optimizer.step(), optimizer.zero_grad()
     assert all(loss.isfinite() for loss in model(collate([empty])).values())
-    anchors = model.eval().decode(batch).dense[1].anchors[0, [0, 160]]
+    anchors = model.eval().decode_dense(batch, [])[3].anchors[0, [0, 160]]
     torch.testing.assert_close(anchors, relative_targets(batch).boxes[0], atol=0.06, rtol=0)
 
 
-def test_distinct_is_nms_within_each_group():
+def test_nms_topk_is_nms_within_each_group():
     torch.manual_seed(0)
     corners, scores, groups = (
         torch.rand(80, 2, 2).sort(1).values.flatten(1),
         torch.rand(80),
         torch.randint(2, (80,)),
     )
-    rows, kept = cluster_nms(corners[None], scores[None], 0.4, 80, groups[None])
+    rows, kept = nms_topk(corners[None], scores[None], 0.4, 80, groups[None])
     expected = batched_nms(corners, scores, groups, 0.4)
     assert rows[kept > 0].tolist() == expected.tolist() and len(expected) < 70
 
 
-def test_looks_and_distances_by_hand():
+def test_a_row_of_overlapping_boxes_keeps_every_second_one():
+    row = torch.tensor([[2.0 * n, 0, 2 * n + 10, 10] for n in range(9)])
+    rows, kept = nms_topk(row[None], torch.linspace(0.9, 0.1, 9)[None], 0.5, 9)
+    assert rows[kept > 0].tolist() == [0, 2, 4, 6, 8]
+
+
+def test_embeddings_and_distances_by_hand():
     torch.manual_seed(0)
     features, unit = torch.randn(30, 40, 6), lambda x: (x / x.norm())[None]
     box = torch.tensor([[8.5, 9.5, 18.5, 19.5]])

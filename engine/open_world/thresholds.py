@@ -14,6 +14,7 @@ from evaluation.display import best_f1_threshold, filter_detections
 from evaluation.open_world import match_detections
 from models.config import Scoring
 from models.deformable_detr import DeformableDETR
+from models.dense_detr import DenseDETR
 from models.o1o import O1O
 from util.batch import Batch
 from util.structures import Array, Detections, Sample
@@ -46,7 +47,7 @@ def fit_thresholds(run: Run[Config], model: DeformableDETR, samples: list[Sample
     """`samples` hold the known objects, and pseudo-labels to stand for the unknown ones."""
     config = run.config
     model.eval()
-    if model.dense:
+    if isinstance(model, DenseDETR):
         fit_distance(run, model.distance, model.backbone, samples)
     picks = np.random.default_rng(config.run.seed).permutation(len(samples))[:IMAGES]
     samples, unknown = [samples[index] for index in sorted(picks)], model.classes.unknown
@@ -72,7 +73,7 @@ def fit_thresholds(run: Run[Config], model: DeformableDETR, samples: list[Sample
 
     # Known first: the unknowns that are left depend on which known objects are shown.
     model.shown_scores[0] = fitted_cut(np.arange(model.known), 0, 0)
-    if model.dense:  # its unknown score already estimates a precision, and pseudo-labels are rough
+    if isinstance(model, DenseDETR):  # its score estimates a precision already
         model.shown_scores[1] = DENSE_UNKNOWN_SCORE
     else:
         known_score = float(model.shown_scores[0])
