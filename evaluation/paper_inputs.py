@@ -7,7 +7,7 @@ from evaluation.published import TABLE_1
 
 Record = Mapping[str, Any]  # what metrics.json holds
 
-# Each of these settings has a sentence of its own below.
+# Each of these settings has a separate sentence below.
 _DESCRIBED = {"preset", "cue", "geometry", "pseudo_labels", "replay_lists", "backbone_weights"}
 
 

@@ -11,6 +11,7 @@ from evaluation.paper_inputs import Record, differences_from_paper
 from evaluation.published import TABLE_1
 from util.files import write_text
 from util.process import is_main_process, log
+from util.structures import UNKNOWN
 
 Table = list[list[str]]  # the first row is the header
 
@@ -24,6 +25,15 @@ TITLES = {
     "wilderness_impact": "WI",
     "open_set_errors": "A-OSE",
 }
+CLASS_TITLES = {
+    "ap": "COCO mAP",
+    "ap50": "AP50",
+    "precision": "Precision",
+    "recall": "Recall",
+    "objects": "Objects",
+    "shown": "Shown",
+}
+DECIMALS = {"wilderness_impact": 4, "open_set_errors": 0, "objects": 0, "shown": 0}  # else 1
 _MAPS = ("map_previous", "map_current", "map_both")
 PAPER_COLUMNS = (  # the task and the metric of each column of O1O's Table 1
     *((1, name) for name in ("unknown_recall", "map_both")),
@@ -34,8 +44,7 @@ PAPER_COLUMNS = (  # the task and the metric of each column of O1O's Table 1
 
 def cell(name: str, value: float | None) -> str:
     """Returns a metric's value as text, with the decimals that the papers give it."""
-    decimals = {"wilderness_impact": 4, "open_set_errors": 0}.get(name, 1)
-    return "-" if value is None else f"{value:.{decimals}f}"
+    return "-" if value is None else f"{value:.{DECIMALS.get(name, 1)}f}"
 
 
 def spread(values: Sequence[Any], decimals: int = 1) -> str:
@@ -50,6 +59,45 @@ def metrics_table(rows: Mapping[str, Record], corner: str = "") -> Table:
     """Returns a table of every open-world metric, with a row for each titled record."""
     body = [[title, *(cell(name, row[name]) for name in TITLES)] for title, row in rows.items()]
     return [[corner, *TITLES.values()], *body]
+
+
+def class_table(record: Record) -> Table:
+    """Returns a record's class report: all known classes, the unknown objects, then each class."""
+    report = record["class_report"]
+    rows = [("all known classes", report["known"]), (UNKNOWN, report["unknown"])]
+    if record["task"] > 1:
+        rows += [("earlier classes", report["previous"]), ("new classes", report["current"])]
+    rows += report["known_classes"].items()
+    rows += [(f"{UNKNOWN}: {name}", row) for name, row in report["unknown_classes"].items()]
+    body = [[title, *(cell(name, row.get(name)) for name in CLASS_TITLES)] for title, row in rows]
+    return [[f"Task {record['task']}", *CLASS_TITLES.values()], *body]
+
+
+def task_table(record: Record) -> Table:
+    """Returns one task's class report if it has one, and else its open-world metrics by source."""
+    if "class_report" in record:
+        return class_table(record)
+    sources = record["by_source"] if len(record["by_source"]) > 1 else {}
+    corner = scoring_of(record) if "evaluation" in record else ""
+    return metrics_table({f"task {record['task']}": record} | sources, corner)
+
+
+def task_summary(record: Record) -> str:
+    """Returns what is printed after one task's evaluation: a caption, its table and the notes."""
+    return "\n".join([caption(record), markdown(task_table(record)), *notes(record)])
+
+
+def result_tables(name: str, records: Sequence[Record]) -> dict[str, Table]:
+    """Returns the tables of `--eval` by file name: any class reports, and then the paper's."""
+    tables = {
+        f"{name}-task{record['task']}": class_table(record)
+        for record in records
+        if "class_report" in record
+    }
+    by_task = {f"task {record['task']}": record for record in records}
+    tables[name] = paper_table(records)
+    tables[f"{name}-details"] = metrics_table(by_task, scoring_of(records[0]))
+    return tables
 
 
 def spread_table(rows: Mapping[str, Sequence[Record]]) -> Table:
@@ -90,6 +138,10 @@ def paper_table(records: Sequence[Record]) -> Table:
 def notes(*records: Record) -> list[str]:
     """Returns the lines under a table: why a figure is missing, and what is not as in the paper."""
     lines, last = [], records[-1]
+    if "class_report" in last:
+        shown = "that predict.py shows" if "evaluation" in last else "in the file"
+        lines.append("COCO mAP is the mean AP over IoU 0.5 to 0.95, and AP50 the AP at IoU 0.5.")
+        lines.append(f"Precision and recall are those of the detections {shown}, at IoU 0.5.")
     if last["unknown_recall"] is None:
         lines.append("The unknown metrics are undefined: these images hold no unknown object.")
     if absent := [name for name, ap in last["ap_per_class"].items() if ap is None]:
@@ -107,17 +159,19 @@ def caption(record: Record) -> str:
 
 
 def scoring_of(record: Record) -> str:
+    """Returns the words that name a record's scoring in the corner of its table."""
     return f"{record['evaluation']['scoring']} scoring"
 
 
 def markdown(table: Table) -> str:
     """Returns the table as Markdown, with columns that also line up as plain text."""
+    table = [[text.replace("|", "\\|") for text in row] for row in table]
     widths = [max(3, *map(len, column)) for column in zip(*table, strict=True)]
     rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
     lines = []
     for first, *rest in (table[0], rule, *table[1:]):
         cells = [text.rjust(width) for text, width in zip(rest, widths[1:], strict=True)]
-        lines.append("| " + " | ".join([first.replace("|", "\\|").ljust(widths[0]), *cells]) + " |")
+        lines.append("| " + " | ".join([first.ljust(widths[0]), *cells]) + " |")
     return "\n".join(lines)
 
 
