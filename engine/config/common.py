@@ -132,8 +132,8 @@ class DetectorOptions:
     ] = None
     feature_cache: Annotated[
         float,
-        "gigabytes of DINOv2 features that --discover may keep in the cache folder on a CPU, where "
-        "teaching finds them again; 0 stores none",
+        "gigabytes of DINOv2 features to keep in the cache folder on a CPU, where teaching finds "
+        "them again; 0 stores none. Unless it is typed, only --discover on images stores any",
     ] = 10
 
     def __post_init__(self) -> None:
