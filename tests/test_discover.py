@@ -1,95 +1,152 @@
-"""Clustering the unknown objects, and the page where a person names them."""
+"""Choosing and clustering the crops of a discovery, and the folder that it writes."""
 
-import shutil
+import base64
+import io
+import json
+import os
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
+from pycocotools.coco import COCO
 
-from datasets.custom.dataset import CustomDataset
-from datasets.scenes.cache import read_scenes
-from engine.deploy import discover
-from tests.conftest import read
+from engine.discovery import collect, crops
+from engine.discovery.assets import thumbnail
+from engine.discovery.cluster import centre, cluster, whiten
+from engine.discovery.collect import Discovery
+from engine.discovery.page import GROUPS, PAGE, teach_command
+from tests.discovery import discover, kind_at, page_data, scene
 from util.arrays import unit
-from util.images import read_image
-
-HOSTILE = '<img src=x onerror="document.title=1"><!--<script>'
+from util.structures import ClassSplit, Detections
 
 
-def looks_around(centres, count, rng):
-    looks = np.repeat(centres, count, 0) + 0.04 * rng.normal(size=(len(centres) * count, 64))
-    return looks / np.linalg.norm(looks, axis=1, keepdims=True)
+def embeddings_of(kinds, noise=0.04):
+    rng = np.random.default_rng(0)
+    return unit(np.eye(64)[kinds] + noise * rng.normal(size=(len(kinds), 64)))
 
 
-@pytest.mark.parametrize("kinds", [1, 3])
-def test_groups_are_pure_and_the_best_comes_first(kinds):
-    looks = looks_around(np.eye(64)[:kinds], 12, np.random.default_rng(0))
-    kind = np.repeat(np.arange(kinds), 12)
-    groups, others = discover.group_by_looks(looks, 0.1 + 0.3 * kind, np.zeros(len(kind)))
-    assert all(len(set(kind[rows])) == 1 for rows in groups) and len(others) < 6 * kinds
-    assert list(dict.fromkeys(kind[rows[0]] for rows in groups)) == list(range(kinds))[::-1]
+@pytest.mark.parametrize("count", [2, 3, 12])
+def test_each_kind_makes_one_group_and_the_best_comes_first(count):
+    kinds = np.repeat(np.arange(count), 12)
+    groups = cluster(centre(embeddings_of(kinds)), 0.1 + kinds / 20)
+    assert [kinds[rows].tolist() for rows in groups] == [[k] * 12 for k in range(count)][::-1]
 
 
-def test_whole_objects_are_grouped_apart_from_their_parts_and_come_first():
-    looks = looks_around(np.eye(64)[:1], 12, np.random.default_rng(0))
-    groups, _ = discover.group_by_looks(looks, np.ones(12), np.repeat([0.2, 0.8], [7, 5]))
-    assert [sorted(rows) for rows in groups] == [[*range(7, 12)], [*range(7)]]
+def test_a_large_group_with_low_scores_does_not_come_first():
+    kinds = np.repeat([0, 1, 2], [166, 18, 4])
+    groups = cluster(centre(embeddings_of(kinds)), np.array([0.56, 0.8, 0.6])[kinds])
+    assert kinds[groups[0]].tolist() == [1] * 18
 
 
-def test_discovery_keeps_the_best_objects_and_copes_with_none(tmp_path, monkeypatch):
-    monkeypatch.setattr(discover, "MOST_OBJECTS", 2)
-    discovery, boxes = discover.Discovery(), np.tile([0.0, 0, 9, 9], (3, 1))
-    assert discovery.write(tmp_path, ()) == 0
-    discovery.add(
-        tmp_path, Image.new("RGB", (9, 9)), boxes, np.array([0.5, 0.2, 0.9]), np.eye(3), np.ones(3)
-    )
-    discovery.write(tmp_path, ())
-    assert [item["score"] for item in read(tmp_path / discover.GROUPS)["annotations"]] == [0.9, 0.5]
+def test_whitening_ranks_a_class_that_a_strong_nuisance_hides():
+    rng, kinds = np.random.default_rng(0), np.arange(2000) % 10
+    embeddings = np.pad(embeddings_of(kinds), ((0, 0), (0, 320)))
+    embeddings[:, -4:] += rng.normal(size=(2000, 4))  # lighting, say
+
+    def precision(vectors):
+        return (kinds[np.argsort(-vectors @ vectors[0])[:200]] == kinds[0]).mean()
+
+    assert precision(unit(embeddings)) < 0.6 and precision(whiten(centre(embeddings))) > 0.95
 
 
-def test_the_page_from_opening_it_to_the_saved_file(tmp_path):
-    if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium or Chrome on the PATH")
-    discovery, picture = discover.Discovery(), read_image(read_scenes("test", 1)[0].path)
-    looks = looks_around(np.eye(64)[:4], 5, np.random.default_rng(0))
-    for row, look in enumerate(looks):
-        picture.save(path := tmp_path / f"{HOSTILE}{row}.png")
-        box = np.array([[row, 2, 60, 70.0]])
-        discovery.add(path, picture, box, np.array([0.9 - row // 5 / 5]), look[None], [1])
-    assert discovery.write(tmp_path, (f"</script>{HOSTILE}",)) == 4
-
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser).new_page()
-        errors, requests = [], []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto((tmp_path / discover.PAGE).as_uri())
-        groups = page.locator("section")
-        assert groups.count() == 4 and page.locator("#save").is_disabled()
-        groups.nth(0).locator("input").fill("  Bolt ")
-        dropped = groups.nth(0).locator(".crop").first
-        dropped.click()
-        groups.nth(1).locator("input").fill(HOSTILE)
-        groups.nth(2).locator("select").select_option("group-1")
-        assert (
-            groups.count() == 3 and groups.nth(0).locator(".count").inner_text() == "9 of 10 kept"
-        )
-        with page.expect_download() as download:
-            page.locator("#save").click()
-        download.value.save_as(tmp_path / "elsewhere/named.json")
-        assert page.title() == "Unknown objects" and not errors and len(requests) == 1
-        dropped = dropped.get_attribute("title")
-
-    dataset = CustomDataset(tmp_path / "elsewhere/named.json", needs_test=False)
-    assert dataset.classes.names == ("Bolt", HOSTILE)
-    saved = {int(s.boxes[0, 0]): (s.labels[0], str(s.path)) for s in dataset.splits["train"]}
-    expected = {row: (row // 5 % 2, str(tmp_path / f"{HOSTILE}{row}.png")) for row in range(15)}
-    assert saved == {row: own for row, own in expected.items() if own[1] != dropped}
+def test_hidden_unknowns_are_offered_unless_they_repeat_a_better_box_or_lie_outside():
+    boxes = [[0, 0, 20, 20], [1, 0, 21, 20], [40, 0, 70, 20], [41, 0, 60, 20], [80, 0, 90, 20]]
+    classes = ClassSplit.flat(["fish"])
+    found = Detections(np.array(boxes), np.arange(5, 0, -1), np.array([0, 1, 1, 1, 1]), classes)
+    kept = crops.image_crops(0, (60, 20), found, found.select(slice(1)), np.eye(5))
+    assert kept.boxes.tolist() == [[0, 0, 20, 20], [40, 0, 60, 20]]
+    assert kept.displayed.tolist() == [True, False] and kept.embeddings.argmax(1).tolist() == [0, 2]
 
 
-def test_a_large_group_outranks_four_patches_that_look_whole():
-    rng, is_cell = np.random.default_rng(0), np.arange(404) >= 204
-    looks = unit(np.eye(40)[np.r_[[0] * 4, rng.integers(2, 40, 200), [1] * 200]] + 0.01)
-    scores, wholeness = np.where(is_cell, 0.72, 0.6), 0.8 * (np.arange(404) < 4)
-    assert is_cell[discover.group_by_looks(looks, scores, wholeness)[0][0]].all()
+def test_a_thumbnail_shows_its_box_in_the_middle_with_a_margin():
+    jpeg = thumbnail(scene(0)[0], np.array([80.0, 10, 130, 60]))
+    square = Image.open(io.BytesIO(base64.b64decode(jpeg))).resize((10, 10), Image.Resampling.BOX)
+    is_green = np.array(square)[..., 1] > 64
+    assert is_green[1:9, 1:9].all() and is_green.sum() == 64
+
+
+def test_the_groups_file_is_coco_and_its_boxes_lie_on_their_objects(tmp_path):
+    output = discover(tmp_path / "found", tmp_path / "photos")
+    coco = COCO(output / GROUPS)
+    kinds = {}
+    for item in coco.anns.values():
+        kind = kind_at(output, coco.imgs[item["image_id"]]["file_name"], item["bbox"])
+        kinds.setdefault(coco.cats[item["category_id"]]["name"], []).append(kind)
+    expected = enumerate(["red", "green", "blue", "yellow"], 1)
+    assert kinds == {f"group {number}": [kind] * 8 for number, kind in expected}
+    copies = {path.read_bytes() for path in (output / "discovery/images").iterdir()}
+    assert copies == {path.read_bytes() for path in (tmp_path / "photos").iterdir()}
+
+
+def test_a_long_video_keeps_only_its_best_frames_and_crops(tmp_path, monkeypatch):
+    monkeypatch.setattr(collect, "MAX_IMAGES", 3)
+    monkeypatch.setattr(crops, "MAX_UNKNOWNS", 13)
+    discovery = Discovery(tmp_path, ["fish"])
+    for number in (5, 0, 4, 2, 3, 1, 6):  # scores fall with the number
+        image, *detections = scene(number)
+        discovery.add(str(number), image, None, *detections)
+    assert len(list(Path(discovery.frames.name).iterdir())) == 3
+    discovery.write()
+    data = page_data(tmp_path)
+    assert [image["name"] for image in data["images"]] == ["0", "2", "1"]
+    assert sum(map(len, data["groups"])) == 12 and len(data["hidden"]) == 1
+    assert not Path(discovery.frames.name).exists()
+
+
+def test_a_second_discovery_keeps_the_first_ones_frames_and_page(tmp_path):
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    discover(tmp_path, count=3)
+    first = files()
+    discover(tmp_path, count=3)
+    assert files() == first
+    discover(tmp_path, count=3, seed=1)  # another video of the same name
+    (retired,) = tmp_path.glob("discover-*.html")
+    assert retired.read_bytes() == first.pop(tmp_path / PAGE) != (tmp_path / PAGE).read_bytes()
+    del first[tmp_path / GROUPS]
+    assert first.items() < files().items()
+
+
+@pytest.mark.parametrize("working", ["home/work", "elsewhere"])
+def test_no_file_names_the_home_folder_and_a_shell_finds_the_checkpoint(
+    tmp_path, monkeypatch, working
+):
+    checkpoint = tmp_path / "home/my runs/it's $1"
+    for folder in (checkpoint, tmp_path / working):
+        folder.mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path / working)
+    output = discover(tmp_path / "home/found", tmp_path / "photos", 3, checkpoint=checkpoint)
+    for name in (PAGE, GROUPS):
+        assert tmp_path.name not in (output / name).read_text("utf-8")
+    after = page_data(output)["command"]["after"]
+    printed = subprocess.check_output(f"printf '%s\\n' {after}", shell=True, text=True)
+    flag, path = printed.splitlines()
+    assert "home" not in after and flag == "--checkpoint" and checkpoint.samefile(path)
+    assert teach_command(None, [])["after"] == ""
+
+
+def test_an_image_that_changes_before_the_page_is_written_is_left_off_it(tmp_path, capsys):
+    discovery = Discovery(tmp_path / "found", ["fish"])
+    for number in range(3):
+        image, *detections = scene(number)
+        image.save(path := tmp_path / f"{number}.png")
+        discovery.add(path.name, image, path, *detections)
+    (tmp_path / "0.png").unlink()
+    Image.new("RGB", (9, 9)).save(tmp_path / "1.png")
+    discovery.write()
+    assert [image["name"] for image in page_data(tmp_path / "found")["images"]] == ["2.png"]
+    assert "2 images changed" in capsys.readouterr().out
+
+
+def test_a_file_name_that_is_not_utf8(tmp_path):
+    image, *detections = scene(0)
+    image.save(path := tmp_path / os.fsdecode(b"caf\xe9.png"))
+    discovery = Discovery(tmp_path / "found", ["fish"])
+    discovery.add(path.name, image, path, *detections)
+    discovery.write()
+    (record,) = json.loads((tmp_path / "found" / GROUPS).read_text("utf-8"))["images"]
+    assert (tmp_path / "found" / record["file_name"]).read_bytes() == path.read_bytes()
