@@ -19,6 +19,7 @@ class FolderConfig:
     data: Annotated[str, "holds VOCdevkit/, coco/ and the rest, as they unpack", "DIR"] = "data"
     subset: Annotated[bool, "use the images and sources that are present"] = False
     max_images: Annotated[int | None, "use a fixed sample of each list, for quick trials"] = None
+    split_by_id: bool = False  # no flag: runs of version 0.1 keep the split that it gave a dataset
 
     def __post_init__(self) -> None:
         require_positive(self, "max_images")

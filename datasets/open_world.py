@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -16,7 +17,7 @@ from datasets.benchmark import (
     list_digest,
     listing,
 )
-from datasets.coco_classes import coco_classes
+from datasets.coco_classes import COCO_IDS, COCO_NAMES, coco_classes
 from datasets.custom.dataset import CUSTOM_IDENTITY, CustomDataset
 from datasets.data_folder import DataFolder
 from datasets.download import official_list
@@ -24,7 +25,7 @@ from datasets.scenes.cache import CLASSES, read_scenes
 from datasets.scenes.cache import folder as scenes_folder
 from util.errors import UserError
 from util.process import log
-from util.structures import ClassSplit, Sample
+from util.structures import UNKNOWN, ClassSplit, FileIds, Sample
 
 BUILT_IN = ("mowod", "sowod", "scenes")
 MAX_QUERIES = 900
@@ -110,6 +111,11 @@ class Benchmark(BaseBenchmark, ABC):
         """Returns how many queries a task's images call for, or 0 to keep the preset's."""
         return 0
 
+    def file_ids(self, category_ids: Collection[str], source: Path) -> FileIds:
+        """Returns what the ids of a standard results file stand for, given those that it uses."""
+        names = (*self.classes.names, UNKNOWN)
+        return FileIds({}, dict(zip(map(str, self.classes.category_ids), names, strict=True)))
+
     def describe(self, samples: list[Sample], split: str, repeats: bool) -> dict[str, Any]:
         """Returns the fields by which a result names the images that it was measured on."""
         return {"benchmark": self.name, "subset": self.is_partial} | listing(split, samples)
@@ -175,6 +181,18 @@ class PublishedBenchmark(Benchmark):
             split = Path(TEST_LISTS[self.name, repeats].name).stem
         return super().describe(samples, split, repeats)
 
+    def file_ids(self, category_ids: Collection[str], source: Path) -> FileIds:
+        """Takes the ids for COCO's or for class indices, if they can be only one of the two."""
+        indices = super().file_ids(category_ids, source)
+        coco = FileIds({}, dict(zip(map(str, COCO_IDS), COCO_NAMES, strict=True)))
+        fitting = [ids for ids in (indices, coco) if set(category_ids) <= ids.categories.keys()]
+        if category_ids and len(fitting) != 1:
+            raise UserError(
+                f"{source}: its category_id values do not show whether they are COCO's ids or "
+                f'{self.name}\'s class indices; give each entry its class name as "category"'
+            )
+        return fitting[0]
+
     def authors_exemplars(self, task: int) -> list[str]:
         name, digests = REPLAY_LISTS[self.name]
         return official_list(name.format(task), digests[task - 1])
@@ -234,7 +252,9 @@ class CustomBenchmark(Benchmark):
         if config.grouping != "D":
             raise UserError("--grouping is for mowod and sowod; list superclasses in a YAML file")
         path = Path(str(config.benchmark))
-        self.dataset = CustomDataset(path, config.subset, test_only=test_only)
+        self.dataset = CustomDataset(
+            path, config.subset, test_only=test_only, split_by_id=config.split_by_id
+        )
         super().__init__(config, self.dataset.classes)
         self.tasks = self.dataset.tasks
         self.report = self.dataset.report
@@ -253,6 +273,21 @@ class CustomBenchmark(Benchmark):
 
     def summary(self) -> str:
         return self.dataset.summary()
+
+    def file_ids(self, category_ids: Collection[str], source: Path) -> FileIds:
+        """Prefers the ids of the test split's COCO file to those of the dataset's classes."""
+        given, names = (
+            self.dataset.test_file_ids(),
+            super().file_ids(category_ids, source).categories,
+        )
+        names |= given.categories
+        skips_first = names.get("0") in self.classes.names and "0" not in category_ids
+        if skips_first and UNKNOWN in map(names.get, category_ids):
+            raise UserError(
+                f"{source} seems to count the classes from 1, and {self.name} counts them from "
+                '0; give each entry its class name as "category"'
+            )
+        return given._replace(categories=names)
 
     def classes_for(self, task: int, learned: ClassSplit | None) -> ClassSplit:
         """Returns the classes up to `task`: the model has no outputs for later ones."""

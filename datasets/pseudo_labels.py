@@ -76,7 +76,7 @@ def with_pseudo_labels(
 
 def read_proposals(path: Path, samples: list[Sample], known: Sequence[str]) -> dict[str, Proposals]:
     """Those of the file's boxes that lie in these samples."""
-    index = ImageIndex(samples, path)
+    index = ImageIndex((sample.id for sample in samples), path)
     rows_of: dict[str | None, list[int]] = {}
     try:
         content = read_json(path)

@@ -1,7 +1,7 @@
 """Resizing and augmentation, on 8-bit images with Pillow's antialiasing bilinear filter."""
 
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -30,21 +30,33 @@ class ImageConfig:
     views: Annotated[
         int | None,
         "augment each image in only so many ways, so that frozen features can be cached: whole at "
-        "each of --train-sides, and then at random. A large dataset takes only the first",
+        "each of --train-sides, and then at random",
     ] = None
+    view_budget: Annotated[
+        int | None,
+        "the most views of all images together, though each image keeps its whole views. A typed "
+        "--views lifts it",
+    ] = field(default=1500, repr=False)  # the repr is part of the proposal cache's key
 
     def __post_init__(self) -> None:
-        require_positive(self, "short_side long_side train_sides multiple views")
+        require_positive(self, "short_side long_side train_sides multiple views view_budget")
         sides = "short_side long_side train_sides"
         require(self, sides, f"at most {MAX_SIDE}", lambda side: side <= MAX_SIDE)
         require(self, "zoom", "from 0 to 0.9", lambda share: 0 <= share <= 0.9)
 
     @property
     def whole_views(self) -> int:
+        """Returns how many of an image's numbered views show all of it."""
         return max(2, len(self.train_sides))
 
+    def views_for(self, image_count: int) -> int | None:
+        """Returns how many views each of so many images gets, or None for no limit."""
+        if self.views is None or self.view_budget is None:
+            return self.views
+        return min(self.views, max(self.whole_views, self.view_budget // image_count))
+
     def scaled(self, factor: float) -> "ImageConfig":
-        """At one size."""
+        """Returns the settings for one fixed size, `factor` times that of test images."""
         short, long = (max(1, round(factor * side)) for side in (self.short_side, self.long_side))
         return replace(self, short_side=short, long_side=long, train_sides=())
 

@@ -77,7 +77,7 @@ def tags_of_captions(path: Path, samples: list[Sample], classes: ClassSplit) -> 
     }
     # The longest first: a "teddy bear" is no bear.
     words = re.compile(rf"\b({'|'.join(sorted(labels, key=len, reverse=True))})\b")
-    index, tags = ImageIndex(samples, path), dict[str | None, set[int]]()
+    index, tags = ImageIndex((sample.id for sample in samples), path), dict[str | None, set[int]]()
     try:
         for item in read_json(path)["annotations"]:
             named = map(labels.__getitem__, words.findall(name_key(item["caption"])))
@@ -90,7 +90,7 @@ def tags_of_captions(path: Path, samples: list[Sample], classes: ClassSplit) -> 
 
 
 def read_tags(path: Path, samples: list[Sample], classes: ClassSplit) -> dict[str, set[int]]:
-    content, index = read_json(path), ImageIndex(samples, path)
+    content, index = read_json(path), ImageIndex((sample.id for sample in samples), path)
     lists = content.values() if isinstance(content, dict) else [None]
     if not all(isinstance(own, list) and all(isinstance(n, str) for n in own) for own in lists):
         raise UserError(f'{path} is not a tags file; write it as {{"image id": ["class", ...]}}')

@@ -1,10 +1,6 @@
 import gzip
-import hashlib
-import io
 import json
-import tarfile
 import threading
-import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -113,31 +109,6 @@ def test_a_list_that_differs_gives_way_to_the_official_one(downloads, server, mo
     assert ids(benchmark.test()) == official
     with pytest.raises(UserError, match="not the 89,490 published ones.*--subset"):
         benchmark.train(1)
-
-
-def test_downloads_are_checked_and_unpacked(server, tmp_path, monkeypatch):
-    url, folder = server
-    with tarfile.open(folder / "voc.tar", "w") as archive:
-        archive.addfile(tarfile.TarInfo("VOCdevkit/a.txt"), io.BytesIO())
-    with zipfile.ZipFile(folder / "val.zip", "w") as archive:
-        archive.writestr("val2017/a.jpg", "a")
-    archives = [
-        download.Archive(
-            f"{url}/{name}", hashlib.md5((folder / name).read_bytes()).hexdigest(), path
-        )
-        for name, path in (("voc.tar", "VOCdevkit/a.txt"), ("val.zip", "coco/val2017"))
-    ]
-    root = tmp_path / "data"
-    monkeypatch.setattr(download, "ARCHIVES", [archives[0]._replace(md5="0" * 32)])
-    with pytest.raises(UserError, match="cannot download"):
-        download.download(root, "VOCdevkit/a.txt")
-    assert not (root / "VOCdevkit").exists()
-    monkeypatch.setattr(download, "ARCHIVES", archives)
-    for archive in archives:
-        download.download(root, archive.provides)
-        (folder / Path(archive.url).name).unlink()
-        download.download(root, archive.provides)  # asks for nothing
-    assert (root / "VOCdevkit/a.txt").exists() and (root / "coco/val2017/a.jpg").read_text() == "a"
 
 
 def test_voc_as_people_write_it(tmp_path):

@@ -6,10 +6,10 @@ from util.structures import Array
 
 
 def unit(vectors: Array) -> Array:
-    """Along the last axis. A vector of zeros stays one."""
+    """Returns the vectors L2-normalised along the last axis. Zeros stay zeros."""
     return np.asarray(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-6))
 
 
 def spaced(count: int, most: int) -> range:
-    """Up to `most` of `count` rows, evenly apart."""
+    """Returns up to `most` of `count` rows, evenly apart."""
     return range(0, count, max(1, count // most))[:most]

@@ -10,7 +10,7 @@ PAIRS_AT_ONCE = 2**20
 
 
 def iou(first: Array, second: Array, inclusive: bool = False) -> Array:
-    """Overlap of boxes that broadcast together. `inclusive` counts both end pixels, as VOC does."""
+    """Returns the IoU of boxes that broadcast together. `inclusive` counts both end pixels."""
     end = 1.0 if inclusive else 0.0
 
     def area(low: Array, high: Array) -> Array:
@@ -25,20 +25,18 @@ def iou(first: Array, second: Array, inclusive: bool = False) -> Array:
 
 
 def ioa(parts: Array, wholes: Array) -> Array:
-    """How much of each part's area lies in a whole, for boxes that broadcast together."""
-    shared = np.minimum(parts[..., 2:], wholes[..., 2:]) - np.maximum(
-        parts[..., :2], wholes[..., :2]
-    )
-    return np.asarray(
-        shared.clip(0).prod(-1) / (parts[..., 2:] - parts[..., :2]).prod(-1).clip(1e-12)
-    )
+    """Returns the share of each part's area inside a whole, for boxes that broadcast together."""
+    low = np.maximum(parts[..., :2], wholes[..., :2])
+    high = np.minimum(parts[..., 2:], wholes[..., 2:])
+    areas = (parts[..., 2:] - parts[..., :2]).prod(-1)
+    return np.asarray((high - low).clip(0).prod(-1) / areas.clip(1e-12))
 
 
 def overlapping_pairs(
     boxes: Array, keys: Array, objects: Array, object_keys: Array, inclusive: bool = False
 ) -> tuple[Array, Array, Array]:
-    """The box, object and IoU of each pair that shares a key and overlaps by at least 0.5, in order
-    of box and then of object."""
+    """Returns the box, the object and the IoU of each pair that shares a key and overlaps by at
+    least 0.5, in order of box and then of object."""
     by_key = np.argsort(object_keys, kind="stable")
     first, end = (np.searchsorted(object_keys[by_key], keys, side) for side in ("left", "right"))
     pairs, chunks = [], max(1, int((end - first).sum()) // PAIRS_AT_ONCE)
@@ -54,7 +52,7 @@ def overlapping_pairs(
 
 
 def nms_mask(boxes: Array, max_iou: float, protected: int = 0) -> Array:
-    """Greedy NMS over boxes in order of priority, as a mask. The first `protected` always stay."""
+    """Returns which boxes greedy NMS keeps, given best first. The first `protected` always stay."""
     overlaps = np.triu(iou(boxes[:, None], boxes[None]) > max_iou, 1)
     overlaps[:, :protected] = False
     keep = np.ones(len(boxes), bool)
@@ -72,13 +70,35 @@ def xyxy_to_xywh(boxes: Array) -> Array:
     return np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], 1)
 
 
+def sort_corners(boxes: Array) -> Array:
+    """Returns (N, 4) corners with the top left one first."""
+    first, second = boxes[:, :2], boxes[:, 2:]
+    return np.hstack([np.minimum(first, second), np.maximum(first, second)])
+
+
+def enclosing_box(coordinates: Any) -> Array:
+    """Returns the corners around points, given as pairs or as x, y, x, y. Raises ValueError."""
+    points = np.array(coordinates, np.float64).reshape(-1, 2)
+    if not len(points) or not np.isfinite(points).all():
+        raise ValueError("a shape has no finite points")
+    return np.concatenate([points.min(0), points.max(0)])
+
+
+def rotated_box(box: Array, degrees: float) -> Array:
+    """Returns the corners around a box that is rotated about its centre."""
+    cos, sin = np.abs(np.cos(np.radians(degrees))), np.abs(np.sin(np.radians(degrees)))
+    centre, half = (box[:2] + box[2:]) / 2, np.abs(box[2:] - box[:2]) / 2
+    reach = cos * half + sin * half[::-1]
+    return np.concatenate([centre - reach, centre + reach])
+
+
 def read_scores(values: list[Any]) -> Array:
-    """(N,) from a file's "score" values. Raises ValueError for anything else."""
+    """Returns a file's "score" values as (N,), or raises ValueError."""
     return _numbers(values, (len(values),), "each score must be a number")
 
 
 def read_boxes(rows: list[Any]) -> Array:
-    """(N, 4) from a file's "bbox" values. Raises ValueError for anything else."""
+    """Returns a file's "bbox" values as (N, 4), or raises ValueError."""
     return _numbers(rows, (len(rows), 4), "each bbox must be four numbers: x, y, width and height")
 
 

@@ -4,11 +4,12 @@ Boxes are x1 y1 x2 y2, in pixels from 0 of the upright original image.
 """
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from unicodedata import normalize
 
 import numpy as np
@@ -24,12 +25,22 @@ Array = npt.NDArray[Any]
 UNKNOWN = "unknown"
 MAX_BOXES = 2000  # in one image
 CLIP = "openai/clip-vit-base-patch32"  # the encoder of OCA's authors
-UNGROUPED = ""  # the superclass of a user's class, until its looks have given it one
+UNGROUPED = ""  # the superclass of a user's class, until clustering has given it one
+
+
+def name_spelling(name: str) -> str:
+    """Returns a name without stray spaces, and with é as one character: macOS stores two."""
+    return normalize("NFC", " ".join(name.split()))
+
+
+def id_text(value: object) -> str:
+    """Returns an id from a file as text that is the same for 7, 7.0 and "7"."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def name_key(name: str) -> str:
-    """What two spellings of one name have in common. macOS stores é as two characters."""
-    return normalize("NFC", " ".join(name.split())).casefold()
+    """Returns what two spellings of one name have in common, whatever their letter case."""
+    return name_spelling(name).casefold()
 
 
 @dataclass(frozen=True)
@@ -41,14 +52,15 @@ class ClassSplit:
     task_sizes: tuple[int, ...]
     aliases: tuple[tuple[str, str], ...] = ()  # (another spelling, name)
     superclass_order: tuple[str, ...] = ()  # where it is not that of their first classes
-    ids: tuple[int, ...] = ()  # a user's own category ids, where they are not the indices
+    ids: tuple[int, ...] = ()  # a dataset's category ids, where they are not the indices
     unknown_id: int = 0  # above those of the dataset's other classes too
 
     @classmethod
     def flat(cls, *tasks: Sequence[str], aliases: Iterable[tuple[str, str]] = ()) -> Self:
-        """Each class is its own superclass. Aliases of other names are left out."""
+        """Returns tasks in which every class is a superclass. Other names' aliases are left out."""
         names = tuple(name for task in tasks for name in task)
-        return cls(names, names, tuple(map(len, tasks)), tuple(a for a in aliases if a[1] in names))
+        kept = tuple((alias, name) for alias, name in aliases if name in names)
+        return cls(names, names, tuple(map(len, tasks)), kept)
 
     @property
     def unknown(self) -> int:
@@ -56,7 +68,7 @@ class ClassSplit:
 
     @property
     def superclass_names(self) -> tuple[str, ...]:
-        """In order of introduction, so that the known ones always come first."""
+        """Returns the superclasses in order of introduction, so the known ones come first."""
         return self.superclass_order or tuple(dict.fromkeys(self.superclasses))
 
     @property
@@ -64,7 +76,7 @@ class ClassSplit:
         return tuple(map(self.superclass_names.index, self.superclasses))
 
     def known(self, task: int) -> int:
-        """How many classes tasks 1 to `task` introduce."""
+        """Returns how many classes tasks 1 to `task` introduce."""
         return sum(self.task_sizes[:task])
 
     def introduced(self, task: int) -> range:
@@ -75,12 +87,12 @@ class ClassSplit:
 
     @cached_property
     def category_ids(self) -> tuple[int, ...]:
-        """Each label's id in a results file, with unknown's last."""
+        """Returns each label's id in a results file, with unknown's last."""
         ids = self.ids or tuple(range(self.unknown))
         return (*ids, max(self.unknown_id, max(ids, default=-1) + 1))
 
     def extended(self, tasks: int, other: "ClassSplit", labels: Sequence[int]) -> "ClassSplit":
-        """The classes of the first `tasks` tasks, and then those of `other` as one task more."""
+        """Returns the first `tasks` tasks, and then `other`'s classes `labels` as one more."""
         known = self.known(tasks)
         names, ids = self.names[:known], list(self.category_ids[:known])
         for label in labels:
@@ -96,22 +108,42 @@ class ClassSplit:
         )
 
     @cached_property
-    def _labels(self) -> dict[str, int]:
-        labels = {name_key(name): label for label, name in enumerate(self.names)}
+    def _by_spelling(self) -> dict[str, int]:
+        return {name_spelling(name): label for label, name in enumerate(self.names)}
+
+    @cached_property
+    def _by_key(self) -> dict[str, int]:
+        """Returns the labels by `name_key`, without classes that differ only in letter case."""
+        uses = Counter(map(name_key, self.names))
+        labels = {name_key(n): i for i, n in enumerate(self.names) if uses[name_key(n)] == 1}
         return labels | {name_key(other): labels[name_key(name)] for other, name in self.aliases}
 
     def label_or_unknown(self, name: str) -> int:
-        return self._labels.get(name_key(name), self.unknown)
+        """Returns the index of a class, in any accepted spelling, or else that of unknown."""
+        in_any_case = self._by_key.get(name_key(name), self.unknown)
+        return self._by_spelling.get(name_spelling(name), in_any_case)
 
     def label(self, name: str, source: object) -> int:
-        """The index of a class, in any accepted spelling. `source` is the file that names it."""
-        try:
-            return self._labels[name_key(name)]
-        except KeyError:
+        """Returns the index of a class that must exist. `source` is the file that names it."""
+        label = self.label_or_unknown(name)
+        if label == self.unknown:
             raise UserError(
                 f"{source} names the class {name!r}, which this benchmark lacks"
-                f"{nearest(name, self._labels)}; correct the name or the benchmark"
-            ) from None
+                f"{nearest(name, self._by_key)}; correct the name or the benchmark"
+            )
+        return label
+
+    def labels_in(self, other: "ClassSplit") -> list[int]:
+        """Returns each class's label in `other`, by name, or `other`'s unknown where it lacks one.
+        If k and K are both classes here, neither stands for the other there."""
+        labels = []
+        for name in self.names:
+            if name_key(name) in self._by_key:
+                aliases = [alias for alias, meant in self.aliases if meant == name]
+                labels.append(min(map(other.label_or_unknown, [name, *aliases])))
+            else:
+                labels.append(other._by_spelling.get(name_spelling(name), other.unknown))
+        return labels
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +163,7 @@ class Sample:
         return type(self)(self.id, self.path, self.size, *objects, self.source)  # `replace` is slow
 
     def joined(self, other: "Sample") -> Self:
-        """With the other's objects after its own."""
+        """Returns the sample with the other's objects appended."""
         return replace(
             self,
             boxes=np.concatenate([self.boxes, other.boxes]),
@@ -140,33 +172,31 @@ class Sample:
         )
 
     def with_objects(self, boxes: Array, labels: Array) -> Self:
-        """In place of its own."""
+        """Returns the same image with other objects, none of them difficult."""
         return replace(self, boxes=boxes, labels=labels, difficult=np.zeros(len(labels), bool))
 
     def only(self, labels: range) -> Self:
-        """Drop the objects that a stage may not see."""
+        """Returns the sample without the objects that a stage may not see."""
         kept = [row for row, label in enumerate(self.labels.tolist()) if label in labels]
         return self if len(kept) == len(self.labels) else self.select(np.array(kept, np.int64))
 
 
 def relabelled(samples: list[Sample], old: ClassSplit, new: ClassSplit) -> list[Sample]:
-    """By name. A class that `new` lacks becomes unknown."""
+    """Returns the samples with the labels of `new`, by name. A class that it lacks is unknown."""
     if old.names == new.names:
         return samples
-    spellings = {name: [name, *(a for a, own in old.aliases if own == name)] for name in old.names}
-    labels = [min(map(new.label_or_unknown, spellings[name])) for name in old.names]
-    table = np.array([*labels, new.unknown])
+    table = np.array([*old.labels_in(new), new.unknown])
     return [replace(sample, labels=table[sample.labels]) for sample in samples]
 
 
 def relocated(samples: list[Sample], moved: Iterable[Sample]) -> list[Sample]:
-    """At the paths that `moved` has for their ids."""
+    """Returns the samples at the paths that `moved` has for their ids."""
     paths = {sample.id: sample.path for sample in moved}
     return [replace(sample, path=paths.get(sample.id, sample.path)) for sample in samples]
 
 
 def to_records(samples: Iterable[Sample]) -> list[dict[str, Any]]:
-    """As plain values, which a checkpoint can hold."""
+    """Returns the samples as plain values, which a checkpoint can hold."""
     return [
         {"id": s.id, "path": str(s.path.absolute()), "size": list(s.size)}
         | {"boxes": s.boxes.tolist(), "labels": s.labels.tolist()}
@@ -184,7 +214,7 @@ def from_records(records: Iterable[dict[str, Any]]) -> list[Sample]:
 
 
 def annotation_digest(samples: Iterable[Sample]) -> str:
-    """Changes with any id, size, box or label, but not when the files move."""
+    """Returns a digest that changes with any id, size, box or label, but not with the paths."""
     state = hashlib.sha256()
     for sample in samples:
         state.update(f"{sample.id} {sample.size} {len(sample.labels)}".encode())
@@ -204,7 +234,7 @@ class Detections:
     drawer: Callable[["Detections"], "Image"] | None = field(default=None, repr=False, kw_only=True)
 
     def draw(self) -> "Image":
-        """The image that the detector was called on, with these boxes."""
+        """Returns the image that the detector was called on, with these boxes."""
         if self.drawer is None:
             raise ValueError("only what a detector's call returns knows its image")
         return self.drawer(self)
@@ -224,7 +254,7 @@ class Detections:
 
 @dataclass(frozen=True, slots=True)
 class OodDetections(Detections):
-    """With what decides whether each is in-distribution."""
+    """Detections, with the values that decide whether each is in distribution."""
 
     confidence: Array  # (N,), the highest probability that its RoI gave to any class
     ood_scores: dict[str, Array]  # (N,) each; higher is more in-distribution
@@ -235,18 +265,27 @@ class OodDetections(Detections):
         return replace(chosen, confidence=self.confidence[keep], ood_scores=scores)
 
 
+class FileIds(NamedTuple):
+    """What the ids of a dataset's COCO file stand for. They are text, even where it has numbers."""
+
+    images: dict[str, str | None]  # the sample's id, or None for an image that is missing
+    categories: dict[str, str]  # the class's name
+    left_out: frozenset[str] = frozenset()  # the samples of the test split that are not scored
+
+
 class ImageIndex:
     """Finds the images that a file refers to, by their id or, as COCO's files do, by a number."""
 
-    def __init__(self, samples: Iterable[Sample], source: object) -> None:
+    def __init__(self, ids: Iterable[str], source: object) -> None:
         self.source = source
-        self.ids = {sample.id for sample in samples}
+        self.ids = set(ids)
         self.by_number: dict[object, list[str]] = {}
         for stem in sorted(self.ids):
             if stem.isdecimal():
                 self.by_number.setdefault(int(stem), []).append(stem)
 
     def find(self, reference: object) -> str | None:
+        """Returns the id of the sample that a reference names, or None."""
         if isinstance(reference, str):
             if reference in self.ids:
                 return reference

@@ -1,4 +1,4 @@
-"""A user's dataset: its classes and tasks, and its splits with the faulty boxes mended."""
+"""A user's dataset: its splits and classes, and the account of all that reading it left out."""
 
 import os
 from collections import Counter
@@ -8,177 +8,277 @@ from pathlib import Path
 
 import numpy as np
 
-from datasets.custom.files import CategoryIndex, read_split
-from datasets.custom.layout import Layout, find_layout
-from util.errors import UserError, nearest
-from util.files import digest
-from util.image_files import distinct_ids
+from datasets.custom.boxes import mend_boxes, refuse_wrong_units
+from datasets.custom.categories import plan_classes
+from datasets.custom.layout import NOT_BOXES, YAML_SUFFIXES, find_layout
+from datasets.custom.paths import SPLIT_NAMES, files_in
+from datasets.custom.reader import DatasetReader, NoAnnotationsError
+from datasets.custom.splits import split_off_test, without_copies
+from util.errors import UserError
+from util.image_files import distinct_ids, image_suffixes
+from util.images import has_frames, opened
 from util.report import InputReport
-from util.structures import UNGROUPED, UNKNOWN, ClassSplit, Sample, name_key, relabelled
+from util.structures import UNKNOWN, ClassSplit, FileIds, Sample, name_key, relabelled
 
-TEST_SHARE = 0.2  # of the images, if the dataset has no split of its own
 LISTED_CLASSES = 12
+SOURCE = "own"  # how results name the images of a user's dataset
 CUSTOM_IDENTITY = {"benchmark": "your own"}  # in place of its path, since a dataset may move
+ANNOTATION_SUFFIXES = (".json", ".xml", ".csv", *YAML_SUFFIXES)
+CROWD_ADVICE = (
+    "if each is one object, set its iscrowd to 0, or add `crowds: objects` to a YAML file"
+)
+
+Splits = dict[str, list[Sample]]
 
 
 class CustomDataset:
-    """`classes` has the planned tasks first, and then, as one more, whatever they do not name."""
+    """Reads the dataset at `path`. `classes` has the planned tasks first and then, as one more,
+    whatever they do not name.
+
+    A dataset without a test or val split gets one: a fifth of its images if `needs_test`, or all of
+    them if `test_only`, in which case it needs no training split. `split_off_test` explains
+    `split_by_id`.
+    """
 
     def __init__(
-        self, path: Path, subset: bool = False, needs_test: bool = True, test_only: bool = False
+        self,
+        path: Path,
+        subset: bool = False,
+        needs_test: bool = True,
+        test_only: bool = False,
+        split_by_id: bool = False,
     ) -> None:
-        self.path, layout = path, find_layout(path)
-        self.notes: list[str] = []
+        self.path = path
         self.report = InputReport()
-        categories = CategoryIndex(layout.yolo_names, layout.keypoints, subset)
-        splits = {
-            name: [sample for source in sources for sample in read_split(source, categories)]
-            for name, sources in layout.splits.items()
+        self.is_held_out = False  # whether the test split is one that we made
+        absolute = _absolute(path)
+        self._description = find_layout(absolute, self.report)
+        root = absolute if absolute.is_dir() else absolute.parent
+        self._reader = DatasetReader(root, self._description, subset, self.report)
+        self.missing = self._reader.missing
+
+        splits = self._read_splits(test_only)
+        self._count_unread(splits, absolute)
+        splits = _with_ids({name: self._mend(samples) for name, samples in splits.items()})
+        self._id_of = {sample.path: sample.id for sample in chain(*splits.values())}
+        given = splits.get("test") or splits.get("val") or splits.get("train", [])
+        splits = self._keep_apart(splits, needs_test, test_only, split_by_id)
+        used = {sample.id for sample in chain(*splits.values())}
+        self.left_out = frozenset(sample.id for sample in given) - used  # as copies
+        self._count_unusual_boxes(splits)
+        self.classes = self._plan_classes(splits)
+        self.tasks = len(self._description.tasks) or 1
+        as_read = ClassSplit.flat(self._reader.categories.names)
+        self.splits = {
+            name: [replace(s, source=SOURCE) for s in relabelled(samples, as_read, self.classes)]
+            for name, samples in splits.items()
         }
-        splits = self._mended(splits)
-        self.splits = self._apart(splits, needs_test and not test_only)
-        if test_only:
-            self.splits.setdefault("test", self.splits["train"])
-        self.classes = self._classes(layout, categories)
-        self.tasks = len(layout.tasks) or 1
-        for name, samples in self.splits.items():
-            self.splits[name] = relabelled(samples, ClassSplit.flat(categories.names), self.classes)
 
     def split(self, name: str) -> list[Sample]:
+        """Returns the samples of train, val or test, in order of id."""
         if name not in self.splits:
-            raise UserError(f"{self.path} has no {name} split; drop --eval-on")
+            raise UserError(f"{self.path} has no {name} split; add one, or drop --eval-on")
         return self.splits[name]
 
-    def _mended(self, splits: dict[str, list[Sample]]) -> dict[str, list[Sample]]:
-        """One sample for each image of a split, under an id that no other image has."""
-        for name, samples in splits.items():
-            merged: dict[Path, Sample] = {}
-            for sample in samples:
-                path = Path(os.path.abspath(sample.path))  # noqa: PTH100 - a link keeps its name
-                merged[path] = _united(merged.get(path), replace(sample, path=path))
-            splits[name] = list(merged.values())
-        if not splits["train"]:
-            raise UserError(
-                f"{self.path} holds no annotated training images; pass a COCO file, a folder of "
-                "VOC XML, or YOLO images with their labels"
-            )
-        paths = list(dict.fromkeys(sample.path for sample in chain(*splits.values())))
-        ids, dropped = dict(zip(paths, distinct_ids(paths), strict=True)), []
-        for name, samples in splits.items():
-            for index, sample in enumerate(samples):
-                boxes = sample.boxes.clip(0, sample.size * 2)
-                kept = (boxes[:, 2:] - boxes[:, :2] > 1).all(1)  # in VOC, no width reads as 1
-                dropped += [sample.path] * int((~kept).sum())
-                if name == "train" and sample.source == "coco":
-                    kept &= ~sample.difficult  # a crowd is not one object
-                samples[index] = replace(sample, id=ids[sample.path], boxes=boxes, source="own")
-                samples[index] = samples[index].select(kept)
-            samples.sort(key=lambda sample: sample.id)
-        if dropped:
-            self.notes.append(
-                f"dropped {len(dropped):,} boxes that are empty or outside their image, as in "
-                f"{dropped[0]}"
-            )
-        return splits
-
-    def _apart(self, splits: dict[str, list[Sample]], needs_test: bool) -> dict[str, list[Sample]]:
-        """No image is both trained and tested on. Without a test split, val takes its place."""
-        train = {sample.id for sample in splits["train"]}
-        for name in sorted(splits.keys() - {"train"}):
-            if repeated := sum(sample.id in train for sample in splits[name]):
-                self.notes.append(f"{repeated:,} {name} images are training images, and not scored")
-                splits[name] = [sample for sample in splits[name] if sample.id not in train]
-            if not any(len(sample.labels) for sample in splits[name]):
-                self.notes.append(f"the {name} split has no box, and is left out")
-                del splits[name]
-        if "test" not in splits and "val" in splits:
-            splits["test"] = splits["val"]
-        if "test" not in splits and needs_test:
-            if len(train) < 2:
-                raise UserError(f"{self.path} has one image; training and testing need two")
-            splits["test"] = _held_out(splits["train"])
-            held_out = {sample.id for sample in splits["test"]}
-            splits["train"] = [sample for sample in splits["train"] if sample.id not in held_out]
-            self.notes.append(f"it has no test split, so {len(held_out):,} images are held out")
-        return splits
-
-    def _classes(self, layout: Layout, categories: CategoryIndex) -> ClassSplit:
-        def used(samples: list[Sample]) -> list[int]:
-            labels = set(np.concatenate([sample.labels for sample in samples]).tolist())
-            labels -= {categories.label(UNKNOWN)}
-            return sorted(labels, key=lambda i: (categories.ids.get(i, 0), categories.names[i]))
-
-        trained, present = used(self.splits["train"]), used(list(chain(*self.splits.values())))
-        if not trained:
-            raise UserError(f"{self.path} has no box in its training images; label some")
-        if untrained := [categories.names[label] for label in present if label not in trained]:
-            self.notes.append(f"no training image shows {', '.join(untrained)}: unknown here")
-        known = {name_key(categories.names[label]): label for label in present}
-
-        def find(name: str) -> int:
-            if name_key(name) not in known:
-                raise UserError(
-                    f"{self.path} names the class {name!r}, which has no box"
-                    f"{nearest(name, known)}; correct or remove the name"
-                )
-            return known[name_key(name)]
-
-        tasks = [list(map(find, task)) for task in layout.tasks] or [trained]
-        planned = list(chain(*tasks))
-        groups = [(find(n), group) for group, names in layout.superclasses.items() for n in names]
-        for key, labels in (("tasks", planned), ("superclasses", [label for label, _ in groups])):
-            if twice := [label for label, count in Counter(labels).items() if count > 1]:
-                raise UserError(
-                    f"{self.path} names {categories.names[twice[0]]!r} twice under {key}; keep one"
-                )
-        if unseen := [label for label in planned if label not in trained]:
-            raise UserError(
-                f"{self.path}: no training image shows {categories.names[unseen[0]]!r}; add one, "
-                "or take it out of the tasks"
-            )
-        group_of = dict(groups)
-        given = {categories.supercategories.get(label, "") for label in tasks[0]}
-        if not groups and 1 < len(given) < len(tasks[0]) and not given & {"", "none"}:
-            group_of = categories.supercategories
-        order = planned + [label for label in present if label not in planned]
-        ids = [categories.ids.get(label, index) for index, label in enumerate(order)]
-        return ClassSplit(
-            tuple(categories.names[label] for label in order),
-            tuple(group_of.get(label, UNGROUPED) for label in order),
-            (*map(len, tasks), len(order) - len(planned)),
-            ids=tuple(ids) if len(set(ids)) == len(ids) else (),
-        )
-
     def summary(self) -> str:
-        names, lines = (*self.classes.names, UNKNOWN), [f"{self.path}:"]
+        """Returns each split's images and boxes by class, and then the report's lines."""
+        lines = [f"{self.path}:"]
         for split, samples in self.splits.items():
             if split == "val" and [s.id for s in samples] == [s.id for s in self.splits["test"]]:
                 continue
             counts = Counter(label for sample in samples for label in sample.labels.tolist())
-            listed = [f"{names[label]} {n:,}" for label, n in counts.most_common(LISTED_CLASSES)]
+            commonest = counts.most_common(LISTED_CLASSES)
+            listed = [f"{self.classes.name(label)} {count:,}" for label, count in commonest]
             if len(counts) > LISTED_CLASSES:
                 listed.append(f"and {len(counts) - LISTED_CLASSES} more classes")
             lines.append(
                 f"{split}: {len(samples):,} images, {counts.total():,} boxes ({', '.join(listed)})"
             )
-        return "\n  ".join(lines + self.notes + self.report.lines())
+        if self.is_held_out:
+            lines.append(
+                f"it has no test split, so {len(self.splits['test']):,} images are held out"
+            )
+        return "\n  ".join(lines + self.report.lines())
+
+    def test_file_ids(self) -> FileIds:
+        """Returns what the ids stand for in the COCO file of the test images, if there is one."""
+        tested = {sample.path for sample in self.splits["test"]}
+        for file in reversed(self._reader.coco_ids.values()):  # the test split is read last
+            paths = {key: _absolute(path) for key, path in file.images.items()}
+            if tested <= set(paths.values()):
+                images = {key: self._id_of.get(path) for key, path in paths.items()}
+                return FileIds(images, file.categories, self.left_out)
+        return FileIds({}, {}, self.left_out)
+
+    def _read_splits(self, test_only: bool) -> Splits:
+        sources = self._description.splits
+        if "train" not in sources and not test_only:
+            raise UserError(
+                f"{self.path} has no `train:` split, so it can only be scored; add the training "
+                "annotations, or pass --eval"
+            )
+        splits, needed = {}, next(name for name in ("train", "test", "val") if name in sources)
+        for name in filter(sources.__contains__, SPLIT_NAMES):
+            try:
+                splits[name] = self._reader.read(sources[name])
+            except NoAnnotationsError as error:
+                if name == needed:
+                    raise
+                self.report.add("splits without annotations, left out", f"{name}: {error}")
+        if not splits[needed]:
+            raise self._error("holds no annotated images", "check the path")
+        if list(splits) == ["train"]:  # a CVAT project gives each image its split
+            by_split: Splits = {name: [] for name in SPLIT_NAMES}
+            for sample in splits["train"]:
+                by_split[self._reader.split_of.get(sample.path, "train")].append(sample)
+            if by_split["train"]:
+                return {name: samples for name, samples in by_split.items() if samples}
+        return splits
+
+    def _count_unread(self, splits: Splits, path: Path) -> None:
+        """Counts the images and annotation files that lie with the dataset and are not in it."""
+        images = {_absolute(sample.path) for sample in chain(*splits.values())}
+        folders = sorted({image.parent for image in images})
+        files = [file for folder in folders for file in files_in(folder, *image_suffixes())]
+        for folder in filter(Path.is_dir, (path, *chain(*self._description.splits.values()))):
+            if folder == path or not (path.is_dir() and folder.is_relative_to(path)):
+                files += self._reader.files_under(folder)
+        known = images | set(map(_absolute, self._reader.accounted))
+        for file in dict.fromkeys(map(_absolute, files)):
+            suffix = file.suffix.lower()
+            if file in known:
+                if suffix in (".gif", ".tif", ".tiff") and file in images:
+                    self.report.add(
+                        "images of several pages, read as their first", file, _has_pages(file)
+                    )
+            elif suffix in image_suffixes():
+                self.report.add("images that no annotation or list names, left out", file)
+            elif suffix in ANNOTATION_SUFFIXES or (
+                suffix == ".txt" and "labels" in file.parts[-3:]
+            ):
+                is_annotation = not file.name.startswith(NOT_BOXES) and file.name != "classes.txt"
+                self.report.add("annotation files that were not read", file, is_annotation)
+
+    def _mend(self, samples: list[Sample]) -> list[Sample]:
+        """Returns one sample for each image, with usable boxes."""
+        refuse_wrong_units(samples, self.path)
+        merged: dict[Path, Sample] = {}
+        for sample in samples:
+            if (path := _absolute(sample.path)) != sample.path:
+                sample = replace(sample, path=path)
+            if self._description.crowds_are_objects and sample.source == "coco":
+                sample = sample.with_objects(sample.boxes, sample.labels)
+            if path in merged:
+                self.report.add("images that are listed twice, given the boxes of both", path)
+                sample = _united(merged[path], sample)
+            merged[path] = sample
+        return mend_boxes(list(merged.values()), self.report)
+
+    def _keep_apart(self, splits: Splits, needs_test: bool, test_only: bool, by_id: bool) -> Splits:
+        """Returns splits in which no image is both trained on and scored."""
+        trained = self._without_crowds(splits.get("train", []))
+        scored = {}
+        for name in [name for name in splits if name != "train"]:
+            samples = without_copies(splits[name], trained, name, self.report, missing=self.missing)
+            if any(len(sample.labels) for sample in samples):
+                scored[name] = samples
+            else:
+                self.report.add("splits without a box to score, left out", name)
+        if "val" in scored:
+            scored.setdefault("test", scored["val"])
+        if test_only and not scored:
+            if len(splits) > 1 or "train" not in splits:
+                raise self._error("has no test image with a box", "label some")
+            scored, trained = {"test": trained}, []
+        elif needs_test and not scored:
+            if len(trained) < 2:
+                raise UserError(f"{self.path} has one image; training and testing need two")
+            trained, scored["test"] = split_off_test(trained, self.report, self.missing, by_id)
+            if not scored["test"]:
+                raise UserError(
+                    f"every test image of {self.path} is a near copy of one that this run trained "
+                    "on; train again, with a new --output"
+                )
+            self.is_held_out = True
+        return ({"train": trained} if trained else {}) | scored
+
+    def _without_crowds(self, samples: list[Sample]) -> list[Sample]:
+        """Drops COCO's crowds, each of which is many objects, and keeps VOC's difficult ones."""
+        kept = []
+        for sample in samples:
+            if sample.source == "coco" and sample.difficult.any():
+                count = int(sample.difficult.sum())
+                self.report.add("boxes marked iscrowd, dropped", sample.path, count, CROWD_ADVICE)
+                sample = sample.select(~sample.difficult)
+            kept.append(sample)
+        return kept
+
+    def _plan_classes(self, splits: Splits) -> ClassSplit:
+        categories = self._reader.categories
+
+        def classes_in(samples: list[Sample]) -> list[int]:
+            return categories.in_order(np.concatenate([s.labels for s in samples]).tolist())
+
+        present = classes_in(list(chain(*splits.values())))
+        if "train" in splits:
+            trained = classes_in(splits["train"])
+        else:  # a class of the plan need not be among the test objects
+            planned = map(categories.find, chain(*self._description.tasks))
+            present = trained = categories.in_order(
+                [*present, *(i for i in planned if i is not None)]
+            )
+        if not trained:
+            raise self._error("has no box to train on", "label some")
+        if untrained := [categories.names[label] for label in present if label not in trained]:
+            what = "classes that no training image shows, taken for unknown"
+            self.report.add(what, untrained[0], len(untrained))
+        return plan_classes(categories, self._description, trained, present, self.path)
+
+    def _error(self, problem: str, fix: str) -> UserError:
+        """Returns an error that quotes the report, which usually holds the cause."""
+        return UserError(f"{self.path} {problem}; {'; '.join(self.report.lines()) or fix}")
+
+    def _count_unusual_boxes(self, splits: Splits) -> None:
+        """Counts the boxes that are kept, and yet not trained on or not scored."""
+        names = self._reader.categories.names
+        unknown = [label for label, name in enumerate(names) if name_key(name) == UNKNOWN]
+        for name, samples in splits.items():
+            for sample in samples if name == "test" else []:
+                advice = CROWD_ADVICE if sample.source == "coco" else ""
+                what = f"test boxes marked {'iscrowd' if advice else 'difficult'}, not scored"
+                self.report.add(what, sample.path, int(sample.difficult.sum()), advice)
+            for sample in samples if name == "train" and unknown else []:
+                what = f"boxes of the class {names[unknown[0]]!r}, not trained on"
+                advice = "that name means an object of no known class, so rename a real class"
+                self.report.add(
+                    what, sample.path, int(np.isin(sample.labels, unknown).sum()), advice
+                )
 
 
-def _held_out(samples: list[Sample]) -> list[Sample]:
-    """As if at random, but by id. A class's last image stays, unless every image is one."""
-    shuffled = sorted(samples, key=lambda sample: digest([sample.id]))
-    chosen: list[Sample] = []
-    images_of = Counter(label for sample in samples for label in set(sample.labels.tolist()))
-    for sample in shuffled:
-        labels = set(sample.labels.tolist())
-        if len(chosen) < TEST_SHARE * len(samples) and all(images_of[i] > 1 for i in labels):
-            images_of.subtract(labels)
-            chosen.append(sample)
-    return sorted(chosen or shuffled[:1], key=lambda sample: sample.id)
+def _absolute(path: Path) -> Path:
+    """Returns a path without "..", in which a link keeps its name."""
+    if path.is_absolute() and ".." not in path.parts:
+        return path
+    return Path(os.path.abspath(path))  # noqa: PTH100
 
 
-def _united(first: Sample | None, second: Sample) -> Sample:
-    """An image that is listed twice has the boxes of both, each once."""
-    if first is None:
-        return second
-    return first.joined(second.select(~(second.boxes[:, None] == first.boxes).all(-1).any(1)))
+def _has_pages(image: Path) -> bool:
+    with opened(image) as file:
+        return has_frames(file)
+
+
+def _with_ids(splits: Splits) -> Splits:
+    """Gives each image an id that no other has, and sorts each split by it."""
+    paths = list(dict.fromkeys(sample.path for sample in chain(*splits.values())))
+    ids = dict(zip(paths, distinct_ids(paths), strict=True))
+    return {
+        name: sorted((replace(s, id=ids[s.path]) for s in samples), key=lambda sample: sample.id)
+        for name, samples in splits.items()
+    }
+
+
+def _united(first: Sample, second: Sample) -> Sample:
+    """Returns an image that is listed twice with the objects of both entries, each once."""
+    same_box = (second.boxes[:, None] == first.boxes).all(-1)
+    same_class = second.labels[:, None] == first.labels
+    return first.joined(second.select(~(same_box & same_class).any(1)))

@@ -1,155 +1,156 @@
-"""Where a user's dataset keeps its splits, and what its YAML file says of its classes."""
+"""Where a user's dataset keeps its splits."""
 
 import re
-from dataclasses import dataclass, field
-from itertools import chain
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import yaml
+from datasets.custom.description import Description, read_description
+from datasets.custom.paths import SPLIT_NAMES, child, files_in, split_named, subfolders
+from util.errors import UserError
+from util.image_files import image_suffixes
+from util.report import InputReport
 
-from datasets.custom.files import coco_files, files_in
-from datasets.paths import as_on_disk, child
-from util.errors import UserError, nearest
-from util.files import read_bytes
+Splits = dict[str, list[Path]]
 
-SPELLINGS = {
-    "train": ("train", "training", "train2017"),
-    "val": ("val", "valid", "validation", "val2017"),
-    "test": ("test", "testing"),
-}
-KEYS = ("train", "val", "test", "tasks", "superclasses", "names", "path")
-MAX_YAML_BYTES = 10**6
+YAML_SUFFIXES = (".yaml", ".yml")
+# COCO's other kinds of annotation, and Label Studio's notes.
+NOT_BOXES = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "notes.")
+PART_FOLDERS = ("images", "jpegimages", "annotations", "labels")
 
 
-@dataclass
-class Layout:
-    splits: dict[str, list[Path]]  # train, and perhaps val and test
-    tasks: list[list[str]] = field(default_factory=list)
-    superclasses: dict[str, list[str]] = field(default_factory=dict)
-    yolo_names: dict[int, str] = field(default_factory=dict)
-    keypoints: bool = False  # follow each YOLO box
+def find_layout(path: Path, report: InputReport, within: tuple[Path, ...] = ()) -> Description:
+    """Describes the dataset at a file or folder. `within` are the YAML files that led here."""
+    if path.suffix.lower() in YAML_SUFFIXES:
+        return _described(path, report, within)
+    if not path.is_dir():
+        is_json = path.suffix.lower() == ".json"
+        return Description(_with_siblings(path) if is_json else {"train": [path]})
+    files = [file for file in files_in(path, *YAML_SUFFIXES) if file.resolve() not in within]
+    usual = [file for file in files if file.stem.casefold() in ("data", "dataset")]
+    candidates = usual if usual or within else files
+    if len(candidates) == 1:
+        return _described(candidates[0], report, within)
+    if splits := _splits_of(path):
+        return Description(splits)
+    if inner := _only_subfolder(path):
+        return find_layout(inner, report, within)
+    return Description({"train": [path]})
 
 
-def find_layout(path: Path, within: tuple[Path, ...] = ()) -> Layout:
-    """`within` are the YAML files that have led here."""
-    if path.suffix.lower() in (".yaml", ".yml"):
-        if path.resolve() in within:
-            raise UserError(f"{path} names itself as its training data; name the annotations")
-        return _described(path, (*within, path.resolve()))
-    if path.is_file():
-        return Layout(_with_siblings(path) if path.suffix.lower() == ".json" else {"train": [path]})
-    files = [
-        f for f in files_in(path, ".yaml") + files_in(path, ".yml") if f.resolve() not in within
-    ]
-    files = [file for file in files if file.stem.casefold() in ("data", "dataset")] or (
-        [] if within else files
-    )
-    if len(files) == 1:
-        return find_layout(files[0], within)
-    return Layout(_splits_of(path))
+def json_files(folder: Path) -> list[Path]:
+    """Returns the JSON files in a folder, or else in its annotations/, that may hold boxes."""
+    files = files_in(folder, ".json") or files_in(child(folder, "annotations"), ".json")
+    return [file for file in files if not file.name.startswith(NOT_BOXES)]
 
 
-def _with_siblings(file: Path) -> dict[str, list[Path]]:
-    """train/x.json goes with valid/x.json, and x_train.json with x_val.json."""
-    splits = {"train": [file]}
-    for split in ("val", "test"):
-        for spelling in SPELLINGS[split]:
-            other: Path | None = None
-            if file.parent.name.casefold() in SPELLINGS["train"]:
-                folder = child(file.parent.parent, spelling)
-                other = folder and child(folder, file.name)
-            elif "train" in file.name.casefold():
-                other = child(file.parent, re.sub("train", spelling, file.name, flags=re.I))
-            if other:
-                splits.setdefault(split, [other])
-    return splits
-
-
-def _splits_of(folder: Path) -> dict[str, list[Path]]:
-    sets = child(folder, "ImageSets") or (folder if child(folder, "obj.names") else None)  # CVAT
-    if lists := sets and (child(sets, "Main") or sets):
-        found = {name: child(lists, *(f"{s}.txt" for s in own)) for name, own in SPELLINGS.items()}
-        both = child(lists, "trainval.txt")
-        if both and (found["test"] or not found["train"]):
-            found |= {"train": both, "val": None}
-        if found["train"]:
-            return {name: [path] for name, path in found.items() if path}
-    if trained := [file for file in coco_files(folder) if "train" in file.name.casefold()]:
-        return _with_siblings(trained[0])
-    for root in filter(None, (folder, child(folder, "annotations"), child(folder, "images"))):
-        found = {name: child(root, *spellings) for name, spellings in SPELLINGS.items()}
-        if found["train"]:
-            return {name: [path] for name, path in found.items() if path}
-    return {"train": [folder]}
-
-
-def _described(file: Path, within: tuple[Path, ...]) -> Layout:
-    try:
-        # This loader keeps every value as text: a class may be called no, on or 007.
-        content = yaml.load(read_bytes(file, MAX_YAML_BYTES), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        problem = " ".join(str(error).split())[:200]
-        raise UserError(f"{file} is not valid YAML ({problem}); mend it") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{file} must hold lines such as `train: <annotations>`")
-    spelt = {spelling: name for name, own in SPELLINGS.items() for spelling in own}
-    content = {
-        spelt.get(key.casefold(), key.casefold()): value
-        for key, value in content.items()
-        if value not in ("", "null", "~", [], {})
-    }
-    for key in content.keys() - KEYS:  # other programs add keys of their own, so only typos count
-        if hint := nearest(key, set(KEYS) - content.keys()):
-            raise UserError(f"{file} has the key {key!r}{hint}; correct or remove it")
-    if "train" not in content:
+def _described(file: Path, report: InputReport, within: tuple[Path, ...]) -> Description:
+    if file.resolve() in within:
+        raise UserError(f"{file} names itself as its training data; name the annotations")
+    outer = read_description(file, report)
+    if not outer.splits and not outer.names:
         raise UserError(f"{file} has no `train:`; add the path of the training annotations")
-
-    def texts(key: str, value: Any) -> list[str]:
-        values = [value] if isinstance(value, str) else value
-        if not isinstance(values, list) or not all(isinstance(v, str) for v in values):
-            raise UserError(f"{file}: `{key}` must hold names, or lists of them such as [a, b]")
-        return values
-
-    def locate(key: str, written: str) -> list[Path]:
-        """Roboflow writes ../test/images for a folder beside its file, even if there is none, and
-        its Python package puts the export's own name first."""
-        path = Path(written.replace("\\", "/"))
-        is_roboflows = "roboflow" in content and path.parts[:1] == ("..",)
-        roots = [file.parent / root for root in texts("path", content.get("path", []))]
-        paths = [root / path for root in (*roots, file.parent)]
-        if path.parts[:1] == ("..",):
-            paths.insert(0 if is_roboflows else len(paths), file.parent.joinpath(*path.parts[1:]))
-        elif "roboflow" in content:
-            paths.append(file.parent.joinpath(*path.parts[-2:]))
-        if found := next(filter(Path.exists, chain(paths, map(as_on_disk, paths))), None):
-            return [found]
-        if key == "train" or not is_roboflows:
-            raise UserError(f"{file} names {written}, which does not exist; correct the path")
-        return []
-
-    splits = {
-        key: found
-        for key in SPELLINGS
-        if (found := [p for text in texts(key, content.get(key, [])) for p in locate(key, text)])
-    }
-    inner = Layout({})
-    if len(splits["train"]) == 1:  # it may be a whole dataset, to which this file adds tasks
-        inner = find_layout(splits.pop("train")[0], within)
-    tasks, groups, names = (content.get(key, []) for key in ("tasks", "superclasses", "names"))
-    if not isinstance(tasks, list) or not all(isinstance(task, list) and task for task in tasks):
-        raise UserError(f"{file}: `tasks` must hold a line such as `- [bolt, nut]` for each task")
-    if groups and not isinstance(groups, dict):
-        raise UserError(f"{file}: `superclasses` must hold lines such as `fastener: [bolt, nut]`")
-    if not isinstance(names, dict):
-        names = {str(number): name for number, name in enumerate(texts("names", names))}
-    if not all(map(str.isdecimal, names)):
-        raise UserError(f"{file}: `names` must be a list, or hold lines such as `0: bolt`")
-    return Layout(
-        inner.splits | splits,
-        [texts("tasks", task) for task in tasks],
-        {group: texts("superclasses", members) for group, members in dict(groups).items()},
-        dict(zip(map(int, names), texts("names", list(names.values())), strict=True))
-        or inner.yolo_names,
-        "kpt_shape" in content or inner.keypoints,
+    sources = outer.splits.get("train", []) if outer.splits else [file.parent]
+    if len(sources) != 1:
+        return outer
+    # One path may be a whole dataset, to which this file adds tasks or a test split.
+    inner = find_layout(sources[0], report, (*within, file.resolve()))
+    others = {split: paths for split, paths in outer.splits.items() if split != "train"}
+    return replace(
+        outer,
+        splits=inner.splits | others,
+        names=outer.names or inner.names,
+        keypoints=outer.keypoints or inner.keypoints,
+        crowds_are_objects=outer.crowds_are_objects or inner.crowds_are_objects,
+        files=outer.files + inner.files,
     )
+
+
+def _only_subfolder(folder: Path) -> Path | None:
+    """Returns the one subfolder into which an archive was unpacked, if that is all there is."""
+    inner = subfolders(folder)
+    if len(inner) != 1 or inner[0].name.casefold() in PART_FOLDERS:
+        return None
+    if inner[0].resolve() in (folder.resolve(), *folder.resolve().parents):  # a link back up
+        return None
+    return None if files_in(folder, ".json", ".xml", *image_suffixes()) else inner[0]
+
+
+def _splits_of(folder: Path) -> Splits:
+    """Returns the splits that a folder's lists, file names or subfolders give, if any do."""
+    if sets := child(folder, "ImageSets"):
+        if splits := _list_files(child(sets, "Main") or sets):
+            return splits
+    elif child(folder, "obj.names") and (splits := _list_files(folder)):  # CVAT's YOLO export
+        return splits
+    if splits := _named_json_files(folder):
+        return splits
+    if child(folder, "annotations.xml"):  # CVAT's file gives each image its split
+        return {"train": [folder]}
+    for root in filter(None, (folder, child(folder, "annotations"), child(folder, "images"))):
+        if "train" in (splits := _named_folders(root)):
+            return splits
+    if splits := _list_files(folder):
+        return splits
+    splits = _named_folders(folder)  # val and test, and nothing else
+    return splits if len(splits) == len(subfolders(folder)) > 1 else {}
+
+
+def _list_files(folder: Path) -> Splits:
+    def find(*stems: str) -> Path | None:
+        file = child(folder, *(f"{stem}.txt" for stem in stems))
+        labels_an_image = file and child(folder, *(file.stem + s for s in image_suffixes()))
+        return None if labels_an_image else file
+
+    found = {split: find(*words) for split, words in SPLIT_NAMES.items()}
+    both = find("trainval")
+    if both and (found["test"] or not found["train"]):
+        found |= {"train": both, "val": None}
+    return {split: [file] for split, file in found.items() if file} if found["train"] else {}
+
+
+def _named_folders(root: Path) -> Splits:
+    splits: Splits = {}
+    for folder in subfolders(root) if root.is_dir() else []:
+        if split := split_named(folder.name):
+            splits.setdefault(split, []).append(folder)
+    return {split: splits[split] for split in SPLIT_NAMES if split in splits}
+
+
+def _named_json_files(folder: Path) -> Splits:
+    """Returns the COCO files by the split in their names, as in train2.json or x_val.json."""
+    files = json_files(folder)
+    trained = [file for file in files if "train" in file.name.casefold()]
+    trained = [file for file in trained if "val" not in file.name.casefold()] or trained
+    if not trained or _is_per_image(trained[0]):
+        return {}
+    splits = _with_siblings(trained[0]) | {"train": trained}
+    for file in files:
+        named = set(map(split_named, re.findall("[a-zA-Z]+", file.stem))) - {None}
+        if named in ({"val"}, {"test"}) and file not in trained:
+            split = str(named.pop())
+            splits[split] = list(dict.fromkeys([*splits.get(split, []), file]))
+    return {split: splits[split] for split in SPLIT_NAMES if split in splits}
+
+
+def _is_per_image(file: Path) -> bool:
+    """Tells LabelMe's train_001.json from a COCO file, without parsing either."""
+    with file.open("rb") as stream:
+        return re.search(rb'"(shapes|imageData)"\s*:', stream.read(4096)) is not None
+
+
+def _with_siblings(file: Path) -> Splits:
+    """Pairs train/x.json with valid/x.json, and x_train.json with x_val.json."""
+    splits = {"train": [file]}
+    in_split_folder = split_named(file.parent.name) == "train"
+    for split in ("val", "test"):
+        others: list[Path | None] = []
+        if in_split_folder:
+            folders = _named_folders(file.parent.parent).get(split, [])
+            others = [child(folder, file.name) for folder in folders]
+        elif "train" in file.name.casefold():
+            words = SPLIT_NAMES[split]
+            names = [re.sub("train(ing)?", word, file.name, flags=re.I) for word in words]
+            others = [child(file.parent, *names)]
+        if found := [other for other in others if other]:
+            splits[split] = found
+    return splits

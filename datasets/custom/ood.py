@@ -5,7 +5,9 @@ from typing import Any
 
 from datasets.benchmark import is_custom, is_synthetic
 from datasets.custom.dataset import CUSTOM_IDENTITY, CustomDataset
+from datasets.custom.splits import hold_out
 from datasets.ood import (
+    HELD_OUT_SALT,
     ImageSet,
     OodBenchmark,
     OodDataConfig,
@@ -30,7 +32,9 @@ class CustomOodBenchmark(OodBenchmark):
                 "--tuning-classes is for the built-in benchmarks; list tasks in a YAML file"
             )
         path = Path(str(config.benchmark))
-        self.dataset = CustomDataset(path, config.subset, test_only=learned is not None)
+        self.dataset = CustomDataset(
+            path, config.subset, test_only=learned is not None, split_by_id=config.split_by_id
+        )
         self.learned = learned
         super().__init__(config, downloading)
         self.report = self.data.report = self.dataset.report
@@ -67,6 +71,12 @@ class CustomOodBenchmark(OodBenchmark):
     def _default_sets(self) -> dict[str, ImageSet]:
         samples = self._unknown_alone()
         return {"others": ImageSet("test, the other classes alone", samples)} if samples else {}
+
+    def _hold_out(self, samples: list[Sample], count: int) -> list[Sample]:
+        if not count or self.config.split_by_id:
+            return super()._hold_out(samples, count)
+        missing = self.dataset.missing
+        return hold_out(samples, count, self.report, salt=HELD_OUT_SALT, missing=missing)
 
     def _images(self, split: str) -> list[Sample]:
         return relabelled(self.dataset.split(split), self.dataset.classes, self.classes)

@@ -2,64 +2,89 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from datasets.formats.shapes import ordered_corners
+from datasets.formats.xml_files import read_xml
 from util.errors import UserError, first_line
-from util.files import read_bytes, read_lines
+from util.files import read_lines
 from util.images import upright_size
+from util.report import InputReport
 from util.structures import Sample
+
+EDGES = ("xmin", "ymin", "xmax", "ymax")
 
 
 def read_ids(path: Path) -> list[str]:
-    """The distinct ids of a list file, in order."""
+    """Returns the distinct lines of a list file, in order."""
     return list(dict.fromkeys(read_lines(path)))
-
-
-def _text(element: ElementTree.Element, tag: str) -> str:
-    text = (element.findtext(tag) or "").strip()
-    if not text:
-        raise ValueError(f"an object has no <{tag.rpartition('/')[2]}>")
-    return text
 
 
 def read_voc(
     annotation: Path, image: Path, label: Callable[[str, Path], int], source: str
 ) -> Sample:
-    """`label` gives the index of a class that a file names."""
+    """Reads one image's annotation. `label` gives the index of a class that a file names."""
     if not annotation.exists():
         raise UserError(
             f"{annotation} does not exist; restore it, or pass --subset to go on without it"
         )
+    return parse_voc(read_xml(annotation), annotation, image, label, source, InputReport())
+
+
+def parse_voc(
+    root: Element,
+    annotation: Path,
+    image: Path,
+    label: Callable[[str, Path], int],
+    source: str,
+    report: InputReport,
+) -> Sample:
+    """Returns the sample that the root element of the file `annotation` describes."""
     try:
-        root = ElementTree.fromstring(read_bytes(annotation))
         if root.tag != "annotation":
             raise ValueError(f"its root is <{root.tag}>, not <annotation>")
-        objects = root.findall("object")
-        names = [_text(item, "name") for item in objects]
-        edges = ("xmin", "ymin", "xmax", "ymax")
-        boxes = np.array([[float(_text(item, f"bndbox/{e}")) for e in edges] for item in objects])
+        names, rows, difficult = [], [], []
+        for item in root.iter("object"):
+            for box in item.findall("bndbox") or [item]:  # some files give an object several
+                names.append(_text(item, "name"))
+                rows.append([float(_text(box, edge)) for edge in EDGES])
+                difficult.append(_is_difficult(item))
+        boxes = np.array(rows).reshape(-1, 4)
         if not np.isfinite(boxes).all():
             raise ValueError("a box is not finite")
-        difficult = [int((item.findtext("difficult") or "").strip() or 0) for item in objects]
-        size = tuple(
-            int(float((root.findtext(f"size/{side}") or "").strip() or 0))
+        width, height = (
+            int(float(root.findtext(f"size/{side}", "").strip() or 0))
             for side in ("width", "height")
         )
-    except (ElementTree.ParseError, ValueError, LookupError, OverflowError) as error:
+    except (ValueError, OverflowError) as error:
         raise UserError(
             f"{annotation} is not a VOC annotation ({first_line(error)}); mend or restore it"
         ) from error
-    if min(size) <= 0:
-        size = upright_size(image)
-    corners = np.sort(boxes.reshape(-1, 2, 2), 1).reshape(-1, 4)
     return Sample(
         annotation.stem,
         image,
-        (size[0], size[1]),
-        corners - (1, 1, 0, 0),  # VOC counts pixels from 1, and includes both ends
+        (width, height) if min(width, height) > 0 else upright_size(image),
+        # VOC counts pixels from 1, and includes both ends.
+        ordered_corners(boxes, annotation, report) - (1, 1, 0, 0),
         np.array([label(name, annotation) for name in names], np.int64),
         np.array(difficult, bool),
         source,
     )
+
+
+def _text(element: Element, tag: str) -> str:
+    text = element.findtext(tag, "").strip()
+    if not text:
+        raise ValueError(f"an object has no <{tag}>")
+    return text
+
+
+def _is_difficult(item: Element) -> bool:
+    """Reads the flag as a number or as a word, such as "Unspecified"."""
+    text = item.findtext("difficult", "").strip().casefold()
+    try:
+        return float(text) > 0
+    except ValueError:
+        return text in ("true", "yes")
