@@ -29,7 +29,7 @@ import main_open_world
 from benchmarks.lessons import Example, as_coco, named_examples, random_examples
 from benchmarks.steps import run_step
 from datasets.open_world import DataConfig, open_benchmark
-from engine.config.common import RunConfig
+from engine.config.common import Machine, RunConfig
 from evaluation.class_report import ClassReport
 from evaluation.results import read_detections
 from evaluation.tables import Table, cell, show_tables
@@ -41,7 +41,6 @@ from util.structures import annotation_digest
 
 TRAIN, PREDICT = (Path(__file__).parents[1] / name for name in ("main_open_world.py", "predict.py"))
 RESERVED_FLAGS = ("benchmark", "task", "checkpoint", "teach", "eval", "eval_on")
-MACHINE_FLAGS = ("device", "precision", "feature_cache")  # no checkpoint passes these on
 RANDOM_LESSONS = {  # boxes of each class, and flags
     "1-box": (1, ["--epochs=0"]),
     "10-boxes": (10, ["--epochs=0"]),
@@ -63,8 +62,11 @@ class Domain:
         if reserved := [name for name in RESERVED_FLAGS if name in typed]:
             raise UserError(f"this benchmark sets --{reserved[0].replace('_', '-')}; drop it")
         self.path, self.flags, self.cpu_time = path.resolve(), flags, cpu_time
-        self.machine_flags = [
-            f"--{name.replace('_', '-')}={typed[name]}" for name in MACHINE_FLAGS if name in typed
+        machine = override(Machine(), typed)
+        self.machine_flags = [  # which no checkpoint passes on
+            f"--device={machine.device}",
+            f"--precision={machine.precision}",
+            f"--feature-cache={machine.feature_cache}",  # typed, it lets predict.py read the cache
         ]
         self.seed = override(RunConfig(), typed).seed
         benchmark = open_benchmark(override(DataConfig(), typed | {"benchmark": str(self.path)}))
@@ -103,9 +105,8 @@ class Domain:
     ) -> float:
         """Runs a step that starts from task 1's checkpoint, and returns its seconds."""
         arguments = [f"--checkpoint={self.start}", *self.machine_flags, *arguments]
-        return self._run(
-            name, program, arguments, [file_digest(self.start / "checkpoint.pt"), inputs]
-        )
+        checkpoint = file_digest(self.start / "checkpoint.pt")
+        return self._run(name, program, arguments, [checkpoint, inputs])
 
     def _known(self) -> Cells:
         inputs = [self.classes, annotation_digest(self.train), annotation_digest(self.test)]
@@ -147,13 +148,15 @@ class Domain:
         return report["previous"]["ap50"], new_ap50, seconds
 
     def _report(self, task_folder: Path) -> dict[str, Any]:
-        """Returns a task's class report, which must be of the dataset's test images."""
+        """Returns a task's class report, and notes if it is not of all the test images."""
         record = read_json(task_folder / "metrics.json")
         if record["images"] != len(self.test):
-            raise UserError(
-                f"{task_folder} was scored on {record['images']:,} images, but {self.path} has "
-                f"{len(self.test):,} test images"
+            self.notes.append(
+                f"{task_folder.parent.name} was scored on {record['images']:,} images, not on the "
+                f"{len(self.test):,} test images."
             )
+        if "class_report" not in record:
+            raise UserError(f"{task_folder.parent} is from an earlier version; delete it")
         return dict(record["class_report"])
 
 
@@ -167,7 +170,7 @@ def measure_domain(domain: Domain, columns: Sequence[str]) -> tuple[Cells, list[
         except UserError as error:
             errors.append(error)
             if name == "known":  # every other step starts from its checkpoint
-                return [None for name in columns for _ in COLUMNS[name]], errors
+                return [None] * sum(len(COLUMNS[group]) for group in columns), errors
             cells += [None] * len(COLUMNS[name])
     return cells, errors
 
@@ -207,7 +210,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         rows[name], domain_errors = measure_domain(domain, columns)
         errors += domain_errors
     caption = f"{' '.join(flags) or 'Default flags'}; {'CPU' if args.cpu_time else 'wall'} time"
-    notes = [f"{name}: {note}" for name, domain in domains.items() for note in domain.notes]
+    notes = [f"{name}: {note}" for name in domains for note in dict.fromkeys(domains[name].notes)]
     show_tables(output, {"domains": domains_table(rows, columns)}, caption, notes)
     for error in errors:
         print(f"error: {error}", file=sys.stderr)

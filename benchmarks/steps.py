@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from util.errors import UserError
@@ -17,8 +17,8 @@ RECORD, LOG = "step.json", "log.txt"
 class Step:
     """Holds what is kept of one command. Its times add up over the attempts that it took."""
 
-    command: list[str]
-    inputs: str  # a digest of what the command reads
+    command: list[str] = field(default_factory=list)
+    inputs: str = ""  # a digest of what the command reads
     is_finished: bool = False
     attempts: int = 0
     wall_seconds: float = 0
@@ -30,23 +30,20 @@ def run_step(folder: Path, program: Path, arguments: Sequence[object], inputs: o
 
     Raises if it fails, or if the folder's result came from other arguments or `inputs`.
     """
-    step = Step(command=[program.name, *map(str, arguments)], inputs=digest([inputs]))
-    if (folder / RECORD).exists():
-        stored = Step(**read_json(folder / RECORD))
-        if (stored.command, stored.inputs) == (step.command, step.inputs):
-            step = stored
-        elif stored.is_finished:
+    words, inputs_digest = [program.name, *map(str, arguments)], digest([inputs])
+    step = Step(**read_json(folder / RECORD)) if (folder / RECORD).exists() else Step()
+    if step.is_finished:
+        if (step.command, step.inputs) != (words, inputs_digest):
             raise UserError(
                 f"{folder} was made with other flags or inputs; delete it, or choose another "
                 "--output"
             )
-    if step.is_finished:
         return step
 
     print(f"running {program.name}; its output goes to {folder / LOG}", flush=True)
-    step.attempts += 1
+    step = replace(step, command=words, inputs=inputs_digest, attempts=step.attempts + 1)
     write_json(folder / RECORD, asdict(step), indent=1)  # so that a killed attempt is counted
-    command = [sys.executable, str(program), *step.command[1:], f"--output={folder}"]
+    command = [sys.executable, str(program), *words[1:], f"--output={folder}"]
     start = os.times()
     try:
         with (folder / LOG).open("ab") as log:
