@@ -71,7 +71,7 @@ class ClassReport:
         true_labels = np.append(confused.object_labels, background)[confused.target[0]]
         np.add.at(counts, (right_labels, right_labels), 1)
         np.add.at(counts, (true_labels, confused.labels), 1)
-        np.add.at(counts, (confused.object_labels[~_is_matched(confused)], background), 1)
+        np.add.at(counts[:, background], confused.object_labels[~_is_matched(confused)], 1)
         return counts
 
     def row(self, labels: Sequence[int]) -> Row:
