@@ -103,6 +103,22 @@ def test_the_detector_comes_from_the_checkpoint_and_not_from_its_flags():
     assert (config.model.queries, config.proposals.backbone_weights) == (20, RESNET18)
 
 
+@pytest.mark.parametrize("after", [after_tasks, after_ood_runs])
+@pytest.mark.parametrize(
+    ("lines", "views"),
+    [
+        (["--preset laptop"], 3),
+        (["--preset laptop --views 1000"], 1000),
+        (["--preset laptop --views 6", ""], 6),
+        (["--preset laptop --view-budget 9", "--views 5"], 5),
+        (["--preset laptop --short-side 280 --views 3"], 3),
+        (["--views 50 --view-budget 8000"], 4),
+    ],
+)
+def test_typed_views_are_obeyed_on_a_large_dataset(after, lines, views):
+    assert after(*lines).config.images.views_for(2000) == views
+
+
 def test_dinov2s_hub_name_chooses_the_backbone():
     line = "--backbone-weights facebook/dinov2-base"
     assert after_tasks(line).config.model.backbone == "dinov2_base"
