@@ -1,4 +1,4 @@
-"""Images to surface normals or depth, as the 8-bit pictures that the proposal network reads.
+"""Estimates surface normals or depth, as the 8-bit maps that the proposal network reads.
 
 Normals are (n + 1) / 2 with x right, y down and z away from the camera, as Omnidata gives them.
 """
@@ -30,47 +30,55 @@ OMNIDATA_SIDE = 576
 METRIC_MODELS = ("depth_pro", "glpn", "tipsv2_dpt", "zoedepth")  # give distances, not their inverse
 
 
-def normals_of(nearness: Array) -> Array:
-    """Unit normals from inverse depth; exact on planes. The focal length is the longer side."""
-    height, width = nearness.shape
-    valid = np.isfinite(nearness) & (nearness > 0)
-    d = np.pad(np.where(valid, nearness, np.nan), 1, mode="edge")
-    du, dv = (d[1:-1, 2:] - d[1:-1, :-2]) / 2, (d[2:, 1:-1] - d[:-2, 1:-1]) / 2
-    u, v = np.arange(width) - (width - 1) / 2, np.arange(height)[:, None] - (height - 1) / 2
+def normals_of(inverse_depth: Array) -> Array:
+    """Returns (H, W, 3) unit normals, exact on planes. The focal length is the longer side."""
+    height, width = inverse_depth.shape
+    valid = np.isfinite(inverse_depth) & (inverse_depth > 0)
+    padded = np.pad(np.where(valid, inverse_depth, np.nan), 1, mode="edge")
+    slope_x = (padded[1:-1, 2:] - padded[1:-1, :-2]) / 2
+    slope_y = (padded[2:, 1:-1] - padded[:-2, 1:-1]) / 2
+    x = np.arange(width) - (width - 1) / 2  # from the optical axis
+    y = np.arange(height)[:, None] - (height - 1) / 2
+    on_axis = padded[1:-1, 1:-1] - x * slope_x - y * slope_y  # the tangent plane's inverse depth
     focal = max(width, height)
-    normals = -np.dstack([focal * du, focal * dv, d[1:-1, 1:-1] - u * du - v * dv])
+    normals = -np.dstack([focal * slope_x, focal * slope_y, on_axis])
     normals /= np.linalg.norm(normals, axis=-1, keepdims=True)
     return np.where(np.isfinite(normals).all(-1, keepdims=True), normals, [0, 0, -1])
 
 
 def stretch(values: Array) -> Array:
-    """To [0, 1], with 0 for what is not finite."""
+    """Returns the values scaled to span [0, 1], with 0 for those that are not finite."""
     finite = np.isfinite(values)
     low, high = values[finite].min(initial=np.inf), values[finite].max(initial=-np.inf)
-    return (
-        np.where(finite, (values - low) / (high - low), 0) if high > low else np.zeros(finite.shape)
-    )
+    if high <= low:
+        return np.zeros(finite.shape)
+    return np.where(finite, (values - low) / (high - low), 0)
 
 
-def _viridis(nearness: Array) -> Array:
+def _viridis(values: Array) -> Array:
     from matplotlib import colormaps  # slow to import
 
-    return np.asarray(colormaps["viridis"](stretch(nearness), bytes=True)[..., :3])
+    return np.asarray(colormaps["viridis"](stretch(values), bytes=True)[..., :3])
 
 
-def picture_of_nearness(nearness: Array, cue: str) -> Array:
+def map_of_inverse_depth(inverse_depth: Array, cue: str) -> Array:
+    """Returns the cue's (H, W, 3) 8-bit map, from inverse depth."""
     if cue == "depth":
-        return _viridis(nearness)
-    return np.asarray(np.rint(127.5 * (normals_of(nearness) + 1)), np.uint8)
+        return _viridis(inverse_depth)
+    return np.asarray(np.rint(127.5 * (normals_of(inverse_depth) + 1)), np.uint8)
 
 
-def picture_of_depth(depth: Array, cue: str) -> Array:
-    """From distances in any unit, where 0 means that there was no reading."""
+def map_of_depth(depth: Array, cue: str) -> Array:
+    """Returns the cue's 8-bit map, from distances in any unit, with 0 for no reading."""
     depth = np.where(depth > 0, depth.astype(np.float32), np.nan)
-    return _viridis(-depth) if cue == "depth" else picture_of_nearness(1 / depth, cue)
+    return _viridis(-depth) if cue == "depth" else map_of_inverse_depth(1 / depth, cue)
+
+
+picture_of_depth = map_of_depth  # until geometry_maps.py has switched
 
 
 def _depth_model(name: str, cue: str, device: torch.device) -> Estimator:
+    """Returns an estimator that runs a depth model of `transformers`, relative or metric."""
     import transformers
 
     library: Any = transformers
@@ -84,15 +92,18 @@ def _depth_model(name: str, cue: str, device: torch.device) -> Estimator:
         (result,) = processor.post_process_depth_estimation(outputs, [image.size[::-1]])
         values = result["predicted_depth"].reshape(image.size[::-1]).float().cpu().numpy()
         if metric:
-            return picture_of_depth(values, cue)
-        return picture_of_nearness(0.1 + 0.9 * stretch(values), cue)  # its shift is unknown
+            return map_of_depth(values, cue)
+        return map_of_inverse_depth(0.1 + 0.9 * stretch(values), cue)  # its shift is unknown
 
     return estimate
 
 
 def omnidata_estimator(model: Any, cue: str, device: torch.device) -> Estimator:
+    """Returns an estimator that runs one of Omnidata's networks."""
+
     def estimate(image: Image.Image) -> Array:
-        width, height = (max(1, round(s * OMNIDATA_SIDE / max(image.size))) for s in image.size)
+        longer = max(image.size)
+        width, height = (max(1, round(side * OMNIDATA_SIDE / longer)) for side in image.size)
         resized = np.array(image.resize((width, height), Image.Resampling.BILINEAR))
         pixels = torch.from_numpy(resized).to(device).permute(2, 0, 1)[None] / 255
         pixels = pixels if cue == "normals" else 2 * pixels - 1
@@ -100,17 +111,15 @@ def omnidata_estimator(model: Any, cue: str, device: torch.device) -> Estimator:
         output = output.view(1, -1, *output.shape[-2:])[..., :height, :width].clamp(0, 1)
         output = F.interpolate(output, image.size[::-1], mode="bicubic").clamp(0, 1)
         values = output[0].permute(1, 2, 0).cpu().numpy()
-        return (
-            np.rint(255 * values).astype(np.uint8)
-            if cue == "normals"
-            else _viridis(-values[..., 0])
-        )
+        if cue == "depth":
+            return _viridis(-values[..., 0])
+        return np.asarray(np.rint(255 * values), np.uint8)
 
     return estimate
 
 
 def load_estimator(source: str, cue: str, device: torch.device) -> Estimator:
-    """`source` is "omnidata", which runs its authors' code, or a `transformers` depth model."""
+    """Returns the estimator of a depth model, or of "omnidata", which runs its authors' code."""
     try:
         if source != "omnidata":
             return _depth_model(source, cue, device)
