@@ -9,6 +9,7 @@ Record = Mapping[str, Any]  # what metrics.json holds
 
 # Each of these settings has a separate sentence below.
 _DESCRIBED = {"preset", "cue", "geometry", "pseudo_labels", "replay_lists", "backbone_weights"}
+_DESCRIBED |= {"suppress_true_boxes"}
 
 
 def _pseudo_label_differences(training: Record) -> Iterator[str]:
@@ -36,6 +37,8 @@ def _training_differences(training: Record, task: int) -> Iterator[str]:
     if training["backbone_weights"] != "dino":
         yield f"The backbone's weights were {training['backbone_weights']}, not DINO's."
     yield from _pseudo_label_differences(training)
+    if not changed.get("suppress_true_boxes"):
+        yield "Overlapping true boxes were all kept, where the release drops some."
     if task > 1 and changed.get("replay_lists") != "authors":
         yield "The replay images were not taken from the authors' lists."
     if training["precision"] != "fp32":

@@ -6,10 +6,13 @@ source "$(dirname "$0")/common.sh"
 cd "$root"
 device=${DEVICE:-cuda} output=${OUTPUT:-runs/check_gpu}
 mkdir -p "$output"
-"$PYTHON" -c "import torch; torch.zeros(1, device='$device')" 2> /dev/null || {
-    echo "error: PyTorch has no device $device; install its CUDA build, or check the driver" >&2
-    exit 1
-}
+"$PYTHON" - "$device" << 'END' # an unusable card ends this with its cause
+import sys
+from engine.devices import choose_device
+from util.errors import one_line_errors
+with one_line_errors():
+    choose_device(sys.argv[1])
+END
 
 right() { # The op against its reference; then under NVIDIA's memory and race checks, if present.
     "$PYTHON" -m pytest tests/test_deform_attn.py

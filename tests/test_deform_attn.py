@@ -174,7 +174,7 @@ def test_each_toolkit_is_tried_and_the_one_that_matches_pytorch_first(monkeypatc
 
     monkeypatch.setattr(building, "_compile_and_load", fail)
     monkeypatch.setattr(kernels, "build", build.__wrapped__)
-    with pytest.warns(UserWarning, match="system failed.*nvcc of CUDA 12.*cuda-nvcc=12"):
+    with pytest.warns(UserWarning, match="system failed.*nvcc of CUDA 12.*cuda-nvcc-impl=12"):
         assert trusted_kernel.__wrapped__("cuda") is None
     assert tried[:2] == ["system", "module"]
 

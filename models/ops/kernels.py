@@ -98,7 +98,7 @@ def _failure_message(device_type: str, error: Exception) -> str:
         major = cuda_major()
         needs += (
             f" and the nvcc of CUDA {major}: load your cluster's module for it, or run `conda "
-            f"install -c conda-forge cuda-nvcc={major}`"
+            f"create -p ~/cuda -c conda-forge cuda-nvcc-impl={major}` and set CUDA_HOME=~/cuda"
         )
     return (
         f"deformable attention runs on the slower PyTorch path, which also takes more memory: its "
