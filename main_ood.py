@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from datasets.custom.ood import open_ood_benchmark
-from datasets.staged import StagedBenchmark, host_of
+from datasets.staged import host_of, open_staged_benchmark
 from engine.config.command import ood_parser, parse_ood
 from engine.config.ood_presets import make_ood_config, ood_flags
 from util.config import Parser
@@ -36,8 +36,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     # Only now: torch takes seconds to import, which --help and a mistyped flag should not cost.
     from engine.checkpoint import load_ood_checkpoint
     from engine.checks import check_images
-    from engine.ood.evaluate import TestSets, evaluate_run
+    from engine.ood.evaluate import evaluate_run
     from engine.ood.evaluate_stage import evaluate_stage
+    from engine.ood.image_sets import read_image_sets
+    from engine.ood.iod import IodHost
+    from engine.ood.oca import OcaHost
     from engine.ood.stages import train_stages
     from engine.ood.tables import evaluate_runs, log_ood_metrics, log_stage_metrics
     from engine.ood.train import train_method
@@ -59,16 +62,18 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         if host_of(config.data.benchmark) == "ood":
             benchmark = open_ood_benchmark(config.data, command.download)
-            sets = TestSets.read(benchmark)  # whatever is wrong with them shows before any training
+            sets = read_image_sets(benchmark)  # whatever is wrong with them shows before training
             with locked(folder):
                 checkpoint = train_method(run, benchmark)
                 record, results = evaluate_run(run, checkpoint, sets)
             log_ood_metrics(record)
         else:
-            staged, records = StagedBenchmark(config.data, command.download), []
+            staged = open_staged_benchmark(config.data, command.download)
             check_images(staged.test())
+            host = IodHost(run, staged) if staged.host == "iod" else OcaHost(run, staged)
+            records = []
             with locked(folder):
-                for checkpoint in train_stages(run, staged):
+                for checkpoint in train_stages(run, host):
                     stage = replace(run, folder=checkpoint.path.parent)
                     record, results = evaluate_stage(stage, checkpoint, staged)
                     records.append(record)

@@ -12,12 +12,14 @@ from engine.config.ood import OodConfig
 from engine.config.open_world import Config
 from models.deformable_detr import DeformableDETR
 from models.dense_detr import with_dense_queries
+from models.faster_rcnn import FasterRCNN
 from models.gan import GanDetector
 from models.iod import IOD
 from models.o1o import O1O
 from models.oca import OCA
 from models.ood_baselines import CSI, GeneralizedODIN
-from models.ood_scores import PlainDetector
+from models.ood_config import POST_HOC_SCORES
+from models.ood_scores import PostHocScore
 from models.pretrained import load_pretrained
 from models.prob import PROB
 from models.sr_vae import SRVAE
@@ -25,6 +27,11 @@ from models.two_stage import TwoStage
 from models.vos import VOS
 from util.errors import UserError
 from util.structures import ClassSplit
+
+# The scores of a plain detector whose checkpoint lists none, as those of version 0.1 do not.
+FIRST_PLAIN_SCORES = ("msp", "odin", "mahalanobis", "gram", "energy", "safe", "distance")
+# The weights that every method's Faster R-CNN has.
+DETECTOR_KEYS = ("backbone.", "pyramid.", "rpn.", "fc", "head.", "classifier.weight", "regressor.")
 
 
 def build_model(config: Config, classes: ClassSplit, task: int) -> DeformableDETR:
@@ -42,28 +49,28 @@ def build_model(config: Config, classes: ClassSplit, task: int) -> DeformableDET
 
 
 def build_host(config: OodConfig, classes: ClassSplit, vectors: Tensor | None) -> IOD | OCA:
-    """OCA if there are class vectors, and else iOD."""
+    """Returns OCA if there are class vectors, and otherwise iOD."""
     plugin = (config.uncertainty, config.sr_vae) if config.model.method == "sr_vae" else None
     if vectors is None:
         return IOD(config.model, classes, config.incremental, plugin)
     return OCA(config.model, classes, vectors, config.vocabulary, plugin)
 
 
-def build_ood_model(config: OodConfig, classes: ClassSplit) -> TwoStage:
-    detector = config.model, len(classes.names)
+def build_ood_model(config: OodConfig, classes: ClassSplit) -> FasterRCNN:
+    model, num_classes = config.model, len(classes.names)
     match config.model.method:
         case "sr_vae":
-            return SRVAE(*detector, config.uncertainty, config.sr_vae)
+            return SRVAE(model, num_classes, config.uncertainty, config.sr_vae)
         case "vos":
-            return VOS(*detector, config.uncertainty, config.baselines)
+            return VOS(model, num_classes, config.uncertainty, config.baselines)
         case "plain":
-            return PlainDetector(*detector)
+            return FasterRCNN(model, num_classes, POST_HOC_SCORES)
         case "generalized_odin":
-            return GeneralizedODIN(*detector)
+            return GeneralizedODIN(model, num_classes)
         case "csi":
-            return CSI(*detector, config.baselines)
+            return CSI(model, num_classes, config.baselines)
         case "gan":
-            return GanDetector(*detector, config.baselines)
+            return GanDetector(model, num_classes, config.baselines)
 
 
 def require_offered(scoring: str | None, offered: Sequence[str], refused_threshold: bool) -> None:
@@ -93,9 +100,11 @@ def restore_model(
 
 
 def restore_ood_model(checkpoint: Checkpoint[OodConfig], device: torch.device) -> TwoStage:
+    """Returns the checkpoint's OOD, iOD or OCA detector, ready to detect."""
     model: TwoStage
     if host_of(checkpoint.config.data.benchmark) == "ood":
         model = build_ood_model(checkpoint.config, checkpoint.classes)
+        _restore_scores(model, checkpoint)
     else:
         model = build_host(checkpoint.config, checkpoint.classes, checkpoint.weights.get("vectors"))
         model.set_stage(checkpoint.task)
@@ -103,15 +112,37 @@ def restore_ood_model(checkpoint: Checkpoint[OodConfig], device: torch.device) -
     return model.to(device).eval()
 
 
+def _restore_scores(model: FasterRCNN, checkpoint: Checkpoint[OodConfig]) -> None:
+    """Gives the model the checkpoint's scores, so that one added since then is not missed."""
+    unlisted = FIRST_PLAIN_SCORES if model.config.method == "plain" else model.score_names
+    names = checkpoint.provenance.get("scores", unlisted)
+    for name in names:
+        if name not in (*POST_HOC_SCORES, *model.score_names):
+            raise UserError(
+                f"{checkpoint.path} holds the score {name}, which this code lacks; open it with "
+                "the code that trained it"
+            )
+    model.set_scores(names)
+    model.default_score = checkpoint.provenance.get("default_score")
+
+
 def take_weights(model: TwoStage, start: Checkpoint[OodConfig] | None, config: OodConfig) -> None:
-    """Its backbone's pretrained ones, or `start`'s. Any method may start from any other's detector:
-    it takes the trained weights that it has too, and fits its own statistics."""
+    """Loads `start`'s weights into the model, or without one its backbone's pretrained weights.
+
+    Any method may start from another's detector. It takes the trained weights that both have, and
+    later fits its statistics and thresholds anew.
+    """
     if start is None:
         load_pretrained(model.backbone, config.model.backbone_weights, "--backbone-weights")
         return
-    with torch.random.fork_rng([]):
-        restore_ood_model(start, torch.device("cpu"))  # raises unless it is whole
-    shared = {name for name, _ in model.named_parameters() if not name.startswith("safe.")}
-    shared |= {name for name in model.state_dict() if name.startswith("backbone.")}
-    taken = {name: value for name, value in start.weights.items() if name in shared}
-    replace(start, weights=model.state_dict() | taken).load_into(model)
+    post_hoc = {name for name, child in model.named_children() if isinstance(child, PostHocScore)}
+    trained = {key for key, _ in model.named_parameters() if key.split(".")[0] not in post_hoc}
+    before = start.config
+    same_method = before.model.method == config.model.method and before.sr_vae == config.sr_vae
+    weights = model.state_dict()
+    for key in trained | {key for key in weights if key.startswith("backbone.")}:
+        if key in start.weights:
+            weights[key] = start.weights[key]
+        elif same_method or key.startswith(DETECTOR_KEYS):
+            del weights[key]  # `load_into` then names it as missing
+    replace(start, weights=weights).load_into(model)

@@ -15,7 +15,6 @@ from datasets.loader import load_for_inference
 from datasets.transforms import ImageConfig
 from engine.run import Run
 from evaluation.display import filter_detections
-from evaluation.ood import Detected
 from models.ood_config import OodScore
 from models.two_stage import TwoStage
 from util.batch import Batch
@@ -92,7 +91,7 @@ def ood_detections(
     names: Sequence[OodScore],
 ) -> list[OodDetections]:
     found = model.detect(batch)
-    scores = {str(name): model.ood_score(found, name).double().cpu().numpy() for name in names}
+    scores = {str(name): model.compute_score(found, name).double().cpu().numpy() for name in names}
     rois, *rest = (x.cpu().numpy() for x in (found.rois, found.scores, found.labels))
     images, sizes = rois[:, 0].astype(int), np.array([sample.size for sample in samples])
     for name, values in scores.items():
@@ -103,22 +102,6 @@ def ood_detections(
     confidence = found.confidence.cpu().numpy()
     everything = OodDetections(boxes, rest[0], rest[1], classes, confidence, scores)
     return [everything.select(images == index) for index in range(len(samples))]
-
-
-def detect_all(
-    model: TwoStage,
-    samples: list[Sample],
-    classes: ClassSplit,
-    run: Run[Any],
-    title: str,
-) -> Detected:
-    """An image at a time, without padding, with every usable score."""
-    names = model.usable_scores
-
-    def detect(batch: Batch, group: Sequence[Sample]) -> list[OodDetections]:
-        return ood_detections(model, batch, group, classes, names)
-
-    return Detected(samples, infer(detect, samples, run, title, batching="alone"))
 
 
 def postprocess_ood(

@@ -1,139 +1,165 @@
-"""The OOD protocol of VOS (mAP, θ, FPR95, AUROC, AUPR), and our additions that cover its flaws."""
+"""The OOD protocol of VOS (mAP, θ, FPR95, AUROC, AUPR), and our additions that cover its flaws.
+
+ID stands for in-distribution. θ is the confidence that a detection must reach to count, and γ is
+the OOD score that 95% of the ID detections reach.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from evaluation.bootstrap import with_intervals
 from evaluation.coco import IOUS, PrecisionCurves, match
-from evaluation.roc import RocMetrics, Scores, threshold_at_95_tpr, with_intervals
+from evaluation.roc import RocMetrics, Scores, threshold_at_95_tpr
 from util.structures import Array, OodDetections, Sample
 
 MAP_RESAMPLES = 200
 
 
-class Detected(NamedTuple):
+class DetectedSet(NamedTuple):
+    """Holds a set of images, and each one's detections."""
+
     samples: Sequence[Sample]
-    found: Sequence[OodDetections]
+    detections: Sequence[OodDetections]
+
+    def of(self, samples: Sequence[Sample]) -> "DetectedSet":
+        """Returns the detections of some of these images, which are known by their paths."""
+        by_path = dict(zip((s.path for s in self.samples), self.detections, strict=True))
+        return DetectedSet(samples, [by_path[sample.path] for sample in samples])
 
     def curves(self) -> PrecisionCurves:
-        return PrecisionCurves(match(*self, by_class=True), self.found[0].classes.unknown)
+        matches = match(self.samples, self.detections, by_class=True)
+        return PrecisionCurves(matches, self.detections[0].classes.unknown)
 
 
 class ConfidentDetections:
-    """The detections whose RoI reaches θ, and what they lie on at IoU 0.5."""
+    """Holds a set's detections whose RoI reaches θ, and what each lies on at IoU 0.5.
 
-    def __init__(self, detected: Detected, theta: float, first_image: int = 0) -> None:
-        samples, self.images = detected.samples, len(detected.samples)
-        self.found = [own.select(own.confidence.astype(float) >= theta) for own in detected.found]
-        self.correct = match(samples, self.found, True, IOUS[:1]).target[0] >= 0
-        matches, unknown = (
-            match(samples, self.found, False, IOUS[:1]),
-            self.found[0].classes.unknown,
-        )
-        is_unknown = matches.object_labels == unknown
+    The bootstrap numbers the images of two sets together; this set's start at `first_image`.
+    """
+
+    def __init__(self, detected: DetectedSet, theta: float, first_image: int = 0) -> None:
+        samples, self.num_images = detected.samples, len(detected.samples)
+        self.detections = [
+            found.select(found.confidence.astype(float) >= theta) for found in detected.detections
+        ]
+        self.correct = match(samples, self.detections, by_class=True, ious=IOUS[:1]).target[0] >= 0
+        matches = match(samples, self.detections, by_class=False, ious=IOUS[:1])
+        is_unknown = matches.object_labels == self.detections[0].classes.unknown
+        # A detection without a match has the target -1, and so reads the appended False.
         self.on_unknown = np.append(is_unknown, False)[matches.target[0]] & ~self.correct
         self.image = matches.image + first_image
         self.unknown_object_image = matches.object_image[is_unknown] + first_image
 
     def scores(self, name: str) -> Scores:
-        return Scores(np.concatenate([own.ood_scores[name] for own in self.found]), self.image)
+        values = np.concatenate([found.ood_scores[name] for found in self.detections])
+        return Scores(values, self.image)
 
 
-def _share(weights: Array, part: Array, whole: Array) -> float | None:
-    """In percent, of things given by the images that they are in."""
-    total = weights[whole].sum()
-    return float(100 * weights[part].sum() / total) if total else None
-
-
-def _against(
-    inside: ConfidentDetections, outside: ConfidentDetections, name: str, stored: float | None
+def evaluate_ood(
+    test: DetectedSet,
+    ood: Mapping[str, DetectedSet],
+    mixed: DetectedSet | None,
+    stored_gammas: Mapping[str, float | None],
 ) -> dict[str, Any]:
-    inliers, outliers = inside.scores(name), outside.scores(name)
+    """Returns the fields of `metrics.json`, for the scores that `stored_gammas` names."""
+    curves, num_images = test.curves(), len(test.samples)
+    theta = curves.confidence_threshold(num_images)
+    threshold = np.inf if theta is None else theta
+    id_set = ConfidentDetections(test, threshold)
+    ood_sets = {name: ConfidentDetections(ood[name], threshold, num_images) for name in ood}
+    gammas = {score: threshold_at_95_tpr(id_set.scores(score).values) for score in stored_gammas}
+
+    metrics = with_intervals(lambda w: {"map": curves.mean_ap(w)}, (num_images,), MAP_RESAMPLES)
+    metrics["ood"] = {
+        score: {name: _set_metrics(id_set, ood_sets[name], score, stored) for name in ood}
+        for score, stored in stored_gammas.items()
+    }
+    metrics["mixed"] = None
+    if mixed:
+        mixed_set = ConfidentDetections(mixed, threshold)
+        metrics["mixed"] = {score: _mixed_metrics(mixed_set, score) for score in gammas}
+    return metrics | {
+        "theta": theta,
+        "gamma": gammas,
+        "map_after_rejection": {
+            score: None if gamma is None else _map_after_rejection(test, score, gamma)
+            for score, gamma in gammas.items()
+        },
+        "images_without_detection": {
+            name: _percent_true(np.array([len(found) == 0 for found in ood_set.detections]))
+            for name, ood_set in ood_sets.items()
+        },
+    }
+
+
+def _set_metrics(
+    id_set: ConfidentDetections, ood_set: ConfidentDetections, score: str, stored: float | None
+) -> dict[str, Any]:
+    """Returns one score's figures on one OOD set. `stored` is the checkpoint's γ."""
+    inliers, outliers = id_set.scores(score), ood_set.scores(score)
     gamma = threshold_at_95_tpr(inliers.values)
     protocol = RocMetrics(inliers, outliers)
-    correct_only = RocMetrics(inliers.where(inside.correct), outliers)
-    on_objects = RocMetrics(inliers, outliers.where(outside.on_unknown))
-    accepted, objects = outliers.values >= (gamma or 0), outside.unknown_object_image
-    image, on_unknown = outside.image, outside.on_unknown
-    images = np.arange(outside.images) + inside.images
+    correct_only = RocMetrics(inliers.where(id_set.correct), outliers)
+    on_objects_only = RocMetrics(inliers, outliers.where(ood_set.on_unknown))
+
+    # Each of these lists things by the image that they are in, for `_percent` to weigh.
+    is_accepted, on_unknown = outliers.values >= (gamma or 0), ood_set.on_unknown
+    detections, objects = ood_set.image, ood_set.unknown_object_image
+    accepted, rejected = detections[is_accepted], detections[~is_accepted]
+    flagged_objects = detections[on_unknown & ~is_accepted]
+    accepted_objects = detections[on_unknown & is_accepted]
+    images = id_set.num_images + np.arange(ood_set.num_images)
 
     def measure(weights: Array) -> dict[str, float | None]:
-        found, correct = _share(weights, image[on_unknown], objects), correct_only.metrics(weights)
+        recall = _percent(weights, detections[on_unknown], objects)
+        correct = correct_only.metrics(weights)
         at_gamma = {
-            "fpr95_strict": _share(weights, image[accepted], image),
-            "accepted_per_100_images": _share(weights, image[accepted], images),
-            "unknown_flagged": _share(weights, image[on_unknown & ~accepted], objects),
-            "unknown_taken_for_id": _share(weights, image[on_unknown & accepted], objects),
-            "flag_precision": _share(weights, image[on_unknown & ~accepted], image[~accepted])
+            "fpr95_strict": _percent(weights, accepted, detections),
+            "accepted_per_100_images": _percent(weights, accepted, images),
+            "unknown_flagged": _percent(weights, flagged_objects, objects),
+            "unknown_taken_for_id": _percent(weights, accepted_objects, objects),
+            "flag_precision": _percent(weights, flagged_objects, rejected)
             if len(objects)
             else None,
         }
         return protocol.metrics(weights) | {
             **(dict.fromkeys(at_gamma) if gamma is None else at_gamma),
-            "unknown_missed": None if found is None else 100 - found,
-            "fpr95_on_unknown_objects": on_objects.metrics(weights)["fpr95"],
+            "unknown_missed": None if recall is None else 100 - recall,
+            "fpr95_on_unknown_objects": on_objects_only.metrics(weights)["fpr95"],
             "fpr95_correct_id": correct["fpr95"],
             "auroc_correct_id": correct["auroc"],
         }
 
-    counts = {"id_detections": len(inliers.values), "ood_detections": len(outliers.values)}
-    figures = with_intervals(measure, (inside.images, outside.images))
-    for side, scores in (("id", inliers.values), ("ood", outliers.values)):
-        usable = stored is not None and len(scores)
-        figures[f"{side}_accepted_at_stored_gamma"] = (
-            float(100 * (scores >= stored).mean()) if usable else None
-        )
-    return figures | counts
+    figures = with_intervals(measure, (id_set.num_images, ood_set.num_images))
+    for side, values in (("id", inliers.values), ("ood", outliers.values)):
+        passing = None if stored is None else _percent_true(values >= stored)
+        figures[f"{side}_accepted_at_stored_gamma"] = passing
+        figures[f"{side}_detections"] = len(values)
+    return figures
 
 
-def _mixed(kept: ConfidentDetections, name: str) -> dict[str, Any]:
-    """Right detections of known objects, against those on unknown objects of the same images."""
-    scores = kept.scores(name)
-    separation = RocMetrics(scores.where(kept.correct), scores.where(kept.on_unknown))
-    counts = {
-        "id_detections": int(kept.correct.sum()),
-        "ood_detections": int(kept.on_unknown.sum()),
+def _mixed_metrics(mixed_set: ConfidentDetections, score: str) -> dict[str, Any]:
+    """Returns how well a score tells correct detections from those on unknown objects."""
+    scores = mixed_set.scores(score)
+    roc = RocMetrics(scores.where(mixed_set.correct), scores.where(mixed_set.on_unknown))
+    return with_intervals(roc.metrics, (mixed_set.num_images,)) | {
+        "id_detections": int(mixed_set.correct.sum()),
+        "ood_detections": int(mixed_set.on_unknown.sum()),
     }
-    return with_intervals(separation.metrics, (kept.images,)) | counts
 
 
-def evaluate_ood(
-    test: Detected,
-    ood: Mapping[str, Detected],
-    mixed: Detected | None,
-    stored_gammas: Mapping[str, float | None],
-) -> dict[str, Any]:
-    """The fields of `metrics.json`, for the scores that `stored_gammas` names."""
-    curves, images = test.curves(), len(test.samples)
-    theta = curves.confidence_threshold(images)
-    cut = np.inf if theta is None else theta
-    inside, outside = (
-        ConfidentDetections(test, cut),
-        {name: ConfidentDetections(own, cut, images) for name, own in ood.items()},
-    )
-    gammas = {name: threshold_at_95_tpr(inside.scores(name).values) for name in stored_gammas}
+def _map_after_rejection(test: DetectedSet, score: str, gamma: float) -> float | None:
+    accepted = [found.select(found.ood_scores[score] >= gamma) for found in test.detections]
+    return DetectedSet(test.samples, accepted).curves().mean_ap(np.ones(len(accepted)))
 
-    def map_after_rejection(name: str, gamma: float) -> float | None:
-        accepted = [own.select(own.ood_scores[name] >= gamma) for own in test.found]
-        return Detected(test.samples, accepted).curves().mean_ap(np.ones(images))
 
-    metrics = with_intervals(lambda w: {"map": curves.mean_ap(w)}, (images,), MAP_RESAMPLES)
-    metrics["ood"] = {
-        name: {set_name: _against(inside, own, name, stored) for set_name, own in outside.items()}
-        for name, stored in stored_gammas.items()
-    }
-    together = mixed and ConfidentDetections(mixed, cut)
-    return metrics | {
-        "mixed": {name: _mixed(together, name) for name in gammas} if together else None,
-        "theta": theta,
-        "gamma": gammas,
-        "map_after_rejection": {
-            name: None if gamma is None else map_after_rejection(name, gamma)
-            for name, gamma in gammas.items()
-        },
-        "images_without_detection": {
-            name: float(100 * np.mean([not len(found) for found in own.found]))
-            for name, own in outside.items()
-        },
-    }
+def _percent(weights: Array, part: Array, whole: Array) -> float | None:
+    """Returns `part` in percent of `whole`. Each entry counts as often as its image is drawn."""
+    total = weights[whole].sum()
+    return float(100 * weights[part].sum() / total) if total else None
+
+
+def _percent_true(mask: Array) -> float | None:
+    return float(100 * mask.mean()) if len(mask) else None

@@ -38,7 +38,6 @@ class IOD(C4):
     ) -> None:
         super().__init__(config, len(classes.names), sr_vae)
         self.incremental, self.old = incremental, classes.known(1)
-        self.own = incremental
         self.classifier = output_layer(self.config.hidden, self.classes + 1, 0.01)
         self.regressor = output_layer(self.config.hidden, 4, 0.001)
         self.teachers: list[IOD] = []  # a list keeps it out of the weights and the optimiser

@@ -1,30 +1,20 @@
 """Settings of the OOD detectors. They stand apart so that `--help` needs no torch."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from models.config import ProposalConfig
 from util.config import require_at_least_zero, require_fraction, require_positive
 from util.structures import CLIP
 
 OodMethod = Literal["sr_vae", "vos", "plain", "generalized_odin", "csi", "gan"]
-OodScore = Literal[
-    "sr_vae",
-    "vos",
-    "generalized_odin",
-    "csi",
-    "gan",
-    "msp",
-    "odin",
-    "mahalanobis",
-    "gram",
-    "energy",
-    "safe",
-    "distance",
-]
+# The scores that need no training. `--method plain` reports all of them, in this order.
+PostHocName = Literal["msp", "odin", "mahalanobis", "gram", "energy", "safe", "distance"]
+OodScore = Literal["sr_vae", "vos", "generalized_odin", "csi", "gan", PostHocName]
+POST_HOC_SCORES: tuple[PostHocName, ...] = get_args(PostHocName)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RcnnConfig(ProposalConfig):
     method: Annotated[OodMethod, "plain reports every post-hoc score, from one detector"] = "sr_vae"
     proposals: Annotated[int, "of an image, after NMS. Tests take half of --per-level"] = 1000
@@ -44,7 +34,7 @@ class RcnnConfig(ProposalConfig):
         return self.backbone_weights.lower() != "none"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SrVaeConfig:
     structure: Annotated[bool, "A: add each map's Laplacian-of-Gaussian response"] = True
     recurrent: Annotated[bool, "B: augment RoI features with the recurrent VAE"] = True
@@ -61,7 +51,7 @@ class SrVaeConfig:
         require_fraction(self, "generator_start")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class UncertaintyConfig:
     uncertainty_weight: Annotated[float, "τ, of the loss that tells objects from outliers"] = 0.1
     uncertainty_start: Annotated[float, "share of the run before it starts"] = 2 / 3
@@ -71,7 +61,7 @@ class UncertaintyConfig:
         require_fraction(self, "uncertainty_start")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BaselineConfig:
     queue: Annotated[int, "VOS: features kept for each class"] = 1000
     csi_weight: Annotated[float, "CSI: of the rotation loss, and of the contrastive one"] = 0.1
@@ -87,7 +77,7 @@ class BaselineConfig:
         require_at_least_zero(self, "csi_weight gan_weight safe_images")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class IncrementalConfig:
     distil: Annotated[bool, "keep stage 2 close to the detector of stage 1"] = True
     distil_weight: Annotated[float, "a, of the distilled logits and boxes"] = 0.2
@@ -106,7 +96,7 @@ class IncrementalConfig:
         require_fraction(self, "distil_weight")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class VocabularyConfig:
     encoder: Annotated[
         str,

@@ -1,6 +1,7 @@
-"""Post-hoc OOD scores: they share one plain detector and one pass. Higher is in-distribution.
+"""Post-hoc OOD scores, which are computed from a trained detector's detections.
 
-N detections, K classes, D features. The fitted ones keep their statistics in buffers.
+To add one, put its name in `PostHocName` (models/ood_config.py), write its class here, and give it
+a case in `build_score`. N detections, K classes, D features; higher means in-distribution.
 """
 
 from collections.abc import Sequence
@@ -9,14 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.faster_rcnn import FasterRCNN
+from models.backbone import Backbone
+from models.cpu_state import CpuStateModule
 from models.layers import in_float32
 from models.novelty import ClassDistance, box_embedding
-from models.ood_config import OodScore, RcnnConfig
-from models.regions import pool_rois
-from models.two_stage import RoIDetections, energy_score
+from models.ood_config import PostHocName
+from models.roi_align import roi_align
+from models.two_stage import RoIDetections, TwoStage, energy_score
 from util.batch import Batch
-from util.distributed import all_reduce
+from util.distributed import all_gather
 
 ODIN_TEMPERATURE = 1000
 GRAM_POWERS = 10
@@ -24,53 +26,118 @@ FGSM_STEP = 8  # of 255
 SAFE_EPOCHS, SAFE_BATCH = 5, 128
 
 
-def max_softmax(logits: Tensor, temperature: float = 1) -> Tensor:
-    return (logits.double() / temperature).softmax(1).amax(1)
+class PostHocScore(CpuStateModule):
+    """Scores detections. Its buffers, and what `cpu_state` names, are saved with the detector."""
+
+    @property
+    def fitted(self) -> bool:
+        """Whether it has the statistics that it needs. If not, its row reads as undefined."""
+        return True
+
+    def score(self, detections: RoIDetections) -> Tensor:
+        """Returns the (N,) scores, which are higher for in-distribution objects."""
+        raise NotImplementedError
 
 
-class Mahalanobis(nn.Module):
-    """Class means with one shared covariance. `add` every feature, then `fit`."""
+class FittedScore(PostHocScore):
+    """Scores detections by statistics of the confident detections on the training images."""
 
-    counts: Tensor  # (K,)
-    means: Tensor  # (K, D); sums until it is fitted
-    whitening: Tensor  # (D, D), W with W·Wᵀ = Σ⁺; the features' products until it is fitted
+    def update(self, detections: RoIDetections) -> None:
+        """Adds one batch of this process's detections to the statistics."""
+        raise NotImplementedError
+
+    def finalize(self) -> None:
+        """Combines the statistics of all processes, after the last `update`."""
+        raise NotImplementedError
+
+
+def build_score(name: PostHocName, detector: TwoStage) -> PostHocScore:
+    classes, width, hidden = detector.classes, detector.config.width, detector.config.hidden
+    match name:
+        case "msp":
+            return MaxSoftmax(temperature=1)
+        case "odin":
+            return MaxSoftmax(ODIN_TEMPERATURE)
+        case "mahalanobis":
+            return Mahalanobis(classes, hidden)
+        case "gram":
+            return Gram(classes, [width, hidden, hidden])
+        case "energy":
+            return Energy()
+        case "safe":
+            return SAFE(detector.backbone.intermediates)
+        case "distance":
+            return Distance(classes, detector.backbone)
+
+
+class Energy(PostHocScore):
+    """Scores a detection by the log-sum-exp of its logits (Liu et al., 2020)."""
+
+    def score(self, detections: RoIDetections) -> Tensor:
+        return energy_score(detections.logits)
+
+
+class MaxSoftmax(PostHocScore):
+    """Scores a detection by its highest softmax probability: MSP, or ODIN at a high temperature."""
+
+    def __init__(self, temperature: float) -> None:
+        super().__init__()
+        self.temperature = temperature
+
+    def score(self, detections: RoIDetections) -> Tensor:
+        logits = detections.logits.cpu().double()  # in float32, confident detections would tie
+        return (logits / self.temperature).softmax(1).amax(1)
+
+
+class Mahalanobis(FittedScore):
+    """Scores box-head features by their distance to the nearest class mean (Lee et al., 2018)."""
+
+    cpu_state = ("counts", "means", "whitening")
 
     def __init__(self, classes: int, width: int) -> None:
         super().__init__()
-        shapes = {"counts": (classes,), "means": (classes, width), "whitening": (width, width)}
-        for name, shape in shapes.items():
-            self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
+        self.counts = torch.zeros(classes, dtype=torch.float64)
+        # Until `finalize`, these two hold the sums of the features and of their outer products.
+        self.means = torch.zeros(classes, width, dtype=torch.float64)
+        self.whitening = torch.zeros(width, width, dtype=torch.float64)  # W, with W·Wᵀ = Σ⁺
 
     @property
     def fitted(self) -> bool:
         return bool(self.counts.any())
 
-    def add(self, features: Tensor, labels: Tensor) -> None:
-        features, members = features.double(), F.one_hot(labels, len(self.counts)).double()
-        self.counts += members.sum(0)
-        self.means += members.T @ features
+    def update(self, detections: RoIDetections) -> None:
+        features = detections.features.cpu().double()
+        one_hot = F.one_hot(detections.logits.argmax(1).cpu(), len(self.counts)).double()
+        self.counts += one_hot.sum(0)
+        self.means += one_hot.T @ features
         self.whitening += features.T @ features
 
-    def fit(self) -> None:
-        counts, sums, products = map(all_reduce, (self.counts, self.means, self.whitening))
-        self.means = sums / counts.clamp(min=1)[:, None]
-        values, vectors = torch.linalg.eigh(
-            (products - sums.T @ self.means) / counts.sum().clamp(1)
+    def finalize(self) -> None:
+        self.counts, sums, products = (
+            torch.stack(all_gather(local)).sum(0)
+            for local in (self.counts, self.means, self.whitening)
         )
-        # The pseudo-inverse: dead ReLU units make Σ singular.
-        live = values > 1e-10 * products.trace() / counts.sum().clamp(min=1) / len(values)
-        self.whitening = vectors * values.where(live, torch.inf).rsqrt()
+        total = self.counts.sum().clamp(min=1)
+        self.means = sums / self.counts.clamp(min=1)[:, None]
+        covariance = (products - sums.T @ self.means) / total
+        values, vectors = torch.linalg.eigh(covariance)
+        # Dead ReLU units make Σ singular, so this takes its pseudo-inverse.
+        nonzero = values > 1e-10 * products.trace() / total / len(values)
+        self.whitening = vectors * values.where(nonzero, torch.inf).rsqrt()
 
-    def forward(self, features: Tensor) -> Tensor:
-        centres = self.means[self.counts > 0] @ self.whitening
-        offsets = (features.double() @ self.whitening)[:, None] - centres
-        return -offsets.square().sum(-1).amin(1) / 2
+    def score(self, detections: RoIDetections) -> Tensor:
+        features = detections.features.cpu().double() @ self.whitening
+        means = self.means[self.counts > 0] @ self.whitening
+        return -(features[:, None] - means).square().sum(-1).amin(1) / 2
 
 
 def gram_values(layer: Tensor) -> Tensor:
-    """(N, 10·C) from (N, C) or (N, C, h, w): the p-th roots of the row sums of A^p (A^p)ᵀ."""
-    values, roots = layer.double().reshape(*layer.shape[:2], layer.shape[2:].numel()), []
-    power = torch.ones_like(values)
+    """Returns the p-th roots of the row sums of A^p (A^p)ᵀ for p up to 10, as (N, 10·C).
+
+    `layer` is (N, C) or (N, C, h, w).
+    """
+    values = layer.cpu().double().reshape(*layer.shape[:2], layer.shape[2:].numel())
+    power, roots = torch.ones_like(values), []
     for p in range(1, GRAM_POWERS + 1):
         power = power * values
         sums = (power @ power.sum(1)[..., None])[..., 0]  # without building the matrix
@@ -78,65 +145,73 @@ def gram_values(layer: Tensor) -> Tensor:
     return torch.cat(roots, 1)
 
 
-class Gram(nn.Module):
-    """Sastry and Oore, 2020. `add` most detections, `fit`, then `weigh` the layers on the rest."""
+class Gram(FittedScore):
+    """Scores how far a RoI's Gram values lie outside its class's range (Sastry and Oore, 2020).
 
-    low: Tensor  # (K, values)
-    high: Tensor
-    usual: Tensor  # (layers,), the mean deviation of in-distribution objects
+    After `finalize`, `weigh_layers` takes the deviations of detections that it was not fitted on.
+    """
+
+    cpu_state = ("low", "high", "usual")
 
     def __init__(self, classes: int, channels: Sequence[int]) -> None:
         super().__init__()
         self.sizes = [GRAM_POWERS * count for count in channels]
-        bounds = torch.full((classes, sum(self.sizes)), torch.inf, dtype=torch.float64)
-        self.register_buffer("low", bounds)
-        self.register_buffer("high", -bounds)
-        self.register_buffer("usual", torch.ones(len(channels), dtype=torch.float64))
+        self.low = torch.full((classes, sum(self.sizes)), torch.inf, dtype=torch.float64)
+        self.high = -self.low
+        self.usual = torch.ones(len(channels), dtype=torch.float64)  # each layer's mean deviation
 
     @property
     def fitted(self) -> bool:
         return bool(self.low[0, 0].isfinite())
 
-    def add(self, layers: Sequence[Tensor], labels: Tensor) -> None:
+    def _values_and_labels(self, detections: RoIDetections) -> tuple[Tensor, Tensor]:
+        layers = detections.pooled, detections.hidden, detections.features
         values = torch.cat([gram_values(layer) for layer in layers], 1)
+        return values, detections.logits.argmax(1).cpu()
+
+    def update(self, detections: RoIDetections) -> None:
+        values, labels = self._values_and_labels(detections)
         self.low.scatter_reduce_(0, labels[:, None].expand_as(values), values, "amin")
         self.high.scatter_reduce_(0, labels[:, None].expand_as(values), values, "amax")
 
-    def fit(self) -> None:
-        """A class that was never detected takes the bounds of all classes."""
-        low, high = all_reduce(self.low, "min"), all_reduce(self.high, "max")
-        self.low, self.high = (
-            low.where(low <= high, low.amin(0)),
-            high.where(low <= high, high.amax(0)),
-        )
+    def finalize(self) -> None:
+        low = torch.stack(all_gather(self.low)).amin(0)
+        high = torch.stack(all_gather(self.high)).amax(0)
+        detected = low <= high  # a class that was never detected takes the range of all classes
+        self.low, self.high = low.where(detected, low.amin(0)), high.where(detected, high.amax(0))
 
-    def deviations(self, layers: Sequence[Tensor], labels: Tensor) -> Tensor:
-        """(N, layers)"""
-        values = torch.cat([gram_values(layer) for layer in layers], 1)
+    def deviations(self, detections: RoIDetections) -> Tensor:
+        """Returns how far each layer's values lie outside the class's range, as (N, layers)."""
+        values, labels = self._values_and_labels(detections)
         low, high = self.low[labels], self.high[labels]
         outside = (low - values).relu() / (low.abs() + 1e-6)
         outside += (values - high).relu() / (high.abs() + 1e-6)
         return torch.stack([part.sum(1) for part in outside.split(self.sizes, 1)], 1)
 
-    def weigh(self, deviations: Tensor) -> None:
+    def weigh_layers(self, deviations: Tensor) -> None:
         if len(deviations):
-            self.usual.copy_(deviations.mean(0).clamp(min=1e-6))
+            self.usual = deviations.mean(0).clamp(min=1e-6)
 
-    def forward(self, layers: Sequence[Tensor], labels: Tensor) -> Tensor:
-        return -(self.deviations(layers, labels) / self.usual).sum(1)
+    def score(self, detections: RoIDetections) -> Tensor:
+        return -(self.deviations(detections) / self.usual).sum(1)
 
 
-class SAFE(nn.Module):
-    """Wilson et al., ICCV 2023: an MLP that tells clean objects from adversarially changed ones."""
+class SAFE(PostHocScore):
+    """Scores by an MLP that tells clean objects from attacked ones (Wilson et al., ICCV 2023)."""
 
-    statistics: Tensor  # (2, D): the features' mean and deviation
+    statistics: Tensor  # (2, D): the features' mean and standard deviation
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, channels_and_strides: Sequence[tuple[int, int]]) -> None:
         super().__init__()
+        self.strides = [stride for _, stride in channels_and_strides]
+        width = sum(channels for channels, _ in channels_and_strides)
         self.mlp = nn.Sequential(
-            *(nn.Linear(width, width // 2), nn.ReLU()),
-            *(nn.Linear(width // 2, width // 4), nn.ReLU()),
-            *(nn.Dropout(0.5), nn.Linear(width // 4, 1)),
+            nn.Linear(width, width // 2),
+            nn.ReLU(),
+            nn.Linear(width // 2, width // 4),
+            nn.ReLU(),
+            nn.Dropout(0.5),
+            nn.Linear(width // 4, 1),
         ).requires_grad_(False)
         self.register_buffer("statistics", torch.zeros(2, width))
 
@@ -144,85 +219,71 @@ class SAFE(nn.Module):
     def fitted(self) -> bool:
         return bool(self.statistics.any())
 
+    def features(self, intermediates: Sequence[Tensor], rois: Tensor) -> Tensor:
+        """Returns the mean of each of the backbone's shortcut maps over each box, as (N, D)."""
+        maps = zip(intermediates, self.strides, strict=True)
+        return torch.cat([roi_align(x, rois, 1, stride).flatten(1) for x, stride in maps], 1)
+
     def fit(self, clean: Tensor, attacked: Tensor) -> None:
+        """Trains the MLP on the (N, D) features of the same boxes before and after the attack."""
         if not len(clean):
             return
-        deviation, mean = torch.std_mean(clean.float(), 0, correction=0)
-        self.statistics.copy_(torch.stack([mean, deviation + 1e-3 * deviation.mean() + 1e-6]))
-        optimizer = torch.optim.SGD(self.train().requires_grad_().parameters(), 1e-3, momentum=0.9)
+        std, mean = torch.std_mean(clean.float(), 0, correction=0)
+        self.statistics.copy_(torch.stack([mean, std + 1e-3 * std.mean() + 1e-6]))
+        self.train().requires_grad_()
+        optimizer = torch.optim.SGD(self.parameters(), lr=1e-3, momentum=0.9)
         for _ in range(SAFE_EPOCHS):
             for rows in torch.randperm(len(clean)).split(SAFE_BATCH // 2):
-                logits = self(torch.cat([clean[rows], attacked[rows]]).to(self.statistics))
-                F.softplus(torch.cat([-logits[: len(rows)], logits[len(rows) :]])).mean().backward()
+                features = torch.cat([clean[rows], attacked[rows]]).to(self.statistics)
+                clean_logits, attacked_logits = self(features).chunk(2)
+                F.softplus(torch.cat([-clean_logits, attacked_logits])).mean().backward()
                 optimizer.step()
                 optimizer.zero_grad()
         self.eval().requires_grad_(False)
 
     def forward(self, features: Tensor) -> Tensor:
+        mean, std = self.statistics
         with in_float32(features):
-            logits: Tensor = self.mlp((features - self.statistics[0]) / self.statistics[1])
+            logits: Tensor = self.mlp((features - mean) / std)
         return logits[:, 0]
 
+    def score(self, detections: RoIDetections) -> Tensor:
+        return self.forward(self.features(detections.intermediates, detections.rois))
 
-class PlainDetector(FasterRCNN):
-    def __init__(self, config: RcnnConfig, classes: int) -> None:
-        names: list[OodScore] = ["msp", "odin", "mahalanobis", "gram", "energy", "safe", "distance"]
-        super().__init__(config, classes, names)
-        self.mahalanobis = Mahalanobis(classes, config.hidden)
-        self.gram = Gram(classes, [config.width, config.hidden, config.hidden])
-        self.safe = SAFE(sum(channels for channels, _ in self.backbone.intermediates))
-        self.distance = ClassDistance(classes, self.backbone.pretrained_shape[0])
 
-    @property
-    def usable_scores(self) -> tuple[OodScore, ...]:
-        """Without those that had no detection to be fitted on."""
-        modules = dict(self.named_children())
-        return tuple(n for n in self.score_names if n not in modules or modules[n].fitted)
+def attacked_intermediates(detector: TwoStage, batch: Batch) -> list[Tensor]:
+    """Returns the backbone's shortcut maps after one FGSM step up the detection loss."""
+    with torch.enable_grad(), in_float32(batch.images):  # in fp16 this gradient would vanish
+        pixels = batch.images.float().requires_grad_()
+        losses = detector.training_pass(batch._replace(images=pixels)).losses
+        (grad,) = torch.autograd.grad(list(losses.values()), pixels)
+    attacked = (pixels + FGSM_STEP * grad.sign()).clamp(0, 255)
+    intermediates: list[Tensor] = []
+    detector.backbone_maps(batch._replace(images=attacked), intermediates)
+    return intermediates
 
-    def safe_features(self, intermediates: Sequence[Tensor], rois: Tensor) -> Tensor:
-        """(N, D): each shortcut's mean over the box."""
-        maps = zip(intermediates, self.backbone.intermediates, strict=True)
-        return torch.cat([pool_rois([x], rois, s, 1).flatten(1) for x, (_, s) in maps], 1)
 
-    def backbone_features(self, found: RoIDetections) -> Tensor:
-        """Ours: the backbone's last map in the box, at unit length. Unlike the box head, it has
-        not been trained to drop all but the known classes."""
-        general = self.backbone.select_pretrained_features(found.backbone_maps, found.intermediates)
-        boxes, images = found.rois[:, 1:] / self.backbone.pretrained_shape[1], found.rois[:, :1]
-        each = (
-            box_embedding(own, boxes) * (images == i)
-            for i, own in enumerate(general.permute(0, 2, 3, 1))
-        )
-        return torch.stack([*each]).sum(0)
+class Distance(ClassDistance, PostHocScore):
+    """Scores a box by its backbone embedding's distance to the detected class. This one is ours.
 
-    def attacked_intermediates(self, batch: Batch) -> list[Tensor]:
-        """The shortcuts' maps after one FGSM step up the detection loss."""
-        with torch.enable_grad(), in_float32(batch.images):  # in fp16 this gradient would vanish
-            pixels = batch.images.float().requires_grad_()
-            losses = self.training_pass(batch._replace(images=pixels)).losses
-            (grad,) = torch.autograd.grad(list(losses.values()), pixels)
-        intermediates: list[Tensor] = []
-        self.backbone_maps(
-            batch._replace(images=(pixels + FGSM_STEP * grad.sign()).clamp(0, 255)), intermediates
-        )
-        return intermediates
+    Unlike the box head, a pretrained backbone has not learnt to drop all but the known classes.
+    """
 
-    def ood_score(self, found: RoIDetections, name: OodScore) -> Tensor:
-        score: Tensor
-        match name:
-            case "msp":
-                score = max_softmax(found.logits)
-            case "odin":
-                score = max_softmax(found.logits, ODIN_TEMPERATURE)
-            case "mahalanobis":
-                score = self.mahalanobis(found.layers[-1])
-            case "gram":
-                score = self.gram(found.layers, found.logits.argmax(1))
-            case "safe":
-                score = self.safe(self.safe_features(found.intermediates, found.rois))
-            case "distance":
-                distances = self.distance(self.backbone_features(found))
-                score = -distances.gather(1, found.labels[:, None])[:, 0]
-            case _:
-                score = energy_score(found.logits)
-        return score
+    def __init__(self, classes: int, backbone: Backbone) -> None:
+        channels, stride = backbone.pretrained_shape
+        super().__init__(classes, channels)
+        self.stride, self.select_map = stride, backbone.select_pretrained_features
+
+    def embeddings(self, detections: RoIDetections) -> Tensor:
+        """Returns each box's L2-normalised embedding, as (N, D)."""
+        maps = self.select_map(detections.backbone_maps, detections.intermediates)
+        images, boxes = detections.rois[:, :1], detections.rois[:, 1:] / self.stride
+        by_image = [
+            box_embedding(features, boxes) * (images == image)
+            for image, features in enumerate(maps.permute(0, 2, 3, 1))
+        ]
+        return torch.stack(by_image).sum(0)
+
+    def score(self, detections: RoIDetections) -> Tensor:
+        distances = self.forward(self.embeddings(detections))
+        return -distances.gather(1, detections.labels[:, None])[:, 0]

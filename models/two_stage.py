@@ -5,7 +5,6 @@ B images, R RoIs, N detections, K classes, D features; background is column K, a
 in pixels.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -42,7 +41,7 @@ class SampledRoIs(NamedTuple):
     enhanced: list[Tensor]  # E, which the RPN and RoIAlign read
     rois: Tensor  # (R, 5): the image's index, and the box
     labels: Tensor  # (R,)
-    offsets: Tensor  # (R, 4), to each RoI's ground-truth box; 0 for background
+    target_deltas: Tensor  # (R, 4), to each RoI's ground-truth box; 0 for background
     losses: dict[str, Tensor]  # the RPN's
 
 
@@ -78,10 +77,6 @@ class RoIDetections(NamedTuple):
     backbone_maps: list[Tensor]  # (B, C, h, w) each, finest first
     intermediates: list[Tensor]  # the maps of the backbone's shortcut convolutions
 
-    @property
-    def layers(self) -> list[Tensor]:
-        return [self.pooled, self.hidden, self.features]
-
     def select(self, keep: Tensor) -> "RoIDetections":
         """Returns the detections that a mask or a list of indices keeps."""
         fields = self._asdict().items()
@@ -116,15 +111,14 @@ class TwoStage(CpuStateModule):
     regressor: nn.Module
     cpu_state = ("confidence_cut", "score_cuts")
 
-    def __init__(
-        self, config: RcnnConfig, backbone: Backbone, classes: int, score_names: Sequence[OodScore]
-    ) -> None:
+    def __init__(self, config: RcnnConfig, backbone: Backbone, classes: int) -> None:
         super().__init__()
         self.config, self.classes = config, classes
         self.normalize, self.backbone, self.rpn = Normalize(), backbone, RPN(config)
         # θ, the confidence that a detection must reach, is fitted on held-out training images.
         self.confidence_cut = torch.tensor(0.5, dtype=torch.float64)
-        self.reset_scores(score_names)
+        self.score_names: tuple[OodScore, ...] = ()
+        self.score_cuts = torch.zeros(0, dtype=torch.float64)  # each score's threshold γ
 
     @property
     def known(self) -> int:
@@ -202,14 +196,14 @@ class TwoStage(CpuStateModule):
 
     def training_pass(self, batch: Batch) -> RoIOutputs:
         """Runs both stages on a labelled batch, and returns their losses and what they computed."""
-        maps, enhanced, rois, labels, target_deltas, losses = self.regions(batch)
+        maps, enhanced, rois, labels, target_deltas, losses = self.sampled_rois(batch)
         pooled = self.pool(enhanced, rois)
         _, features = self.box_head(pooled)
         logits = self.classify(features)
         losses |= self.head_losses(features, logits, labels, target_deltas)
         return RoIOutputs(maps, enhanced, rois, labels, pooled, features, logits, losses)
 
-    def regions(self, batch: Batch) -> SampledRoIs:
+    def sampled_rois(self, batch: Batch) -> SampledRoIs:
         """Runs the RPN, and samples RoIs from its proposals and the ground-truth boxes."""
         maps = self.feature_maps(self.backbone_maps(batch))
         enhanced = self.enhance(maps)
@@ -220,11 +214,13 @@ class TwoStage(CpuStateModule):
         losses = self.rpn.losses(levels, gt_boxes)
         proposals = pad_sequence(self.rpn.propose(levels, batch.sizes), batch_first=True)
         proposals = torch.cat([proposals, gt_boxes], 1)
-        rois, labels, matched_boxes = self.sample_rois(proposals, gt_boxes, gt_labels)
+        rois, labels, matched_boxes = self.label_and_sample_proposals(
+            proposals, gt_boxes, gt_labels
+        )
         target_deltas = encode(rois[:, 1:], matched_boxes).where(labels[:, None] < self.classes, 0)
         return SampledRoIs(maps, enhanced, rois, labels, target_deltas, losses)
 
-    def sample_rois(
+    def label_and_sample_proposals(
         self, proposals: Tensor, gt_boxes: Tensor, gt_labels: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the sampled (R, 5) RoIs, their labels, and the boxes that they are matched to."""
@@ -308,33 +304,19 @@ class TwoStage(CpuStateModule):
         theta = float(self.confidence_cut)
         return DisplayThresholds(known=theta, unknown=theta)
 
-    # OOD scores
-
-    def reset_scores(self, names: Sequence[OodScore]) -> None:
-        """Names the detector's OOD scores. None has a threshold γ until one is fitted."""
-        self.score_names = tuple(names)
-        self.score_cuts = torch.full((len(names),), -math.inf, dtype=torch.float64)
-
-    @property
-    def usable_scores(self) -> tuple[OodScore, ...]:
-        return self.score_names
-
     @property
     def scorings(self) -> tuple[OodScore, ...]:
-        """The usable scores, with the one that prediction takes by default first."""
-        usable = self.usable_scores
-        preferred: OodScore = "distance" if self.config.is_pretrained else "energy"
-        default = (preferred,) if preferred in usable else usable[-1:]
-        return (*default, *(name for name in usable if name not in default))
+        """The OOD scores that can be computed, with the default first. iOD and OCA have none."""
+        return ()
+
+    @property
+    def usable_scores(self) -> tuple[OodScore, ...]:  # until engine/deploy has switched
+        return self.scorings
+
+    def compute_score(self, detections: RoIDetections, name: OodScore) -> Tensor:
+        """Returns one of `scorings`, as (N,). A score that needs float64 is on the CPU."""
+        raise NotImplementedError
 
     def gamma(self, name: OodScore) -> Tensor:
         """Returns the threshold γ, under which a score calls a detection unknown."""
         return self.score_cuts[self.score_names.index(name)]
-
-    def ood_score(self, detections: RoIDetections, name: OodScore) -> Tensor:
-        """Returns the method's (N,) OOD scores, which are higher for in-distribution objects."""
-        return energy_score(detections.logits)
-
-    def compute_score(self, detections: RoIDetections, name: OodScore) -> Tensor:
-        """Returns any of `usable_scores`, as (N,). Those that need float64 are on the CPU."""
-        return self.ood_score(detections, name)

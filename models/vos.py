@@ -5,7 +5,6 @@ import math
 
 import torch
 import torch.nn.functional as F
-from scipy.stats import chi2
 from torch import Tensor, nn
 
 from models.faster_rcnn import FasterRCNN
@@ -80,6 +79,8 @@ class GaussianOutliers(nn.Module):
         That sample is μ + r·L·u, with u uniform on the sphere and r² the largest of as many χ²
         draws, so it is drawn directly.
         """
+        from scipy.stats import chi2  # slow to import
+
         with in_float32(self.queues):
             means, covariance = self.gaussians()
             means, width = means.repeat(per_class, 1), len(covariance)

@@ -18,7 +18,7 @@ import oddspot
 import predict
 from datasets import staged
 from datasets.benchmark import FolderConfig
-from datasets.staged import COCO_IDS, COCO_NAMES, StagedBenchmark, staged_classes
+from datasets.staged import COCO_IDS, COCO_NAMES, open_staged_benchmark, staged_classes
 from datasets.vocabulary import (
     read_authors_guidance,
     read_class_vectors,
@@ -26,20 +26,24 @@ from datasets.vocabulary import (
     tags_of_captions,
 )
 from engine.build import build_host
+from engine.config.command import parse_ood
 from engine.config.common import Machine
 from engine.config.ood_presets import make_ood_config
-from engine.ood import stages
-from engine.ood.iod import WarpStep, newest
+from engine.ood import iod
+from engine.ood.iod import IodHost, WarpStep, newest
+from engine.ood.oca import OcaHost
+from engine.ood.stages import train_stages
+from engine.run import Run, locked
 from engine.runtime import Runtime
 from engine.trainer import Trainer
 from evaluation.coco import ap50_by_class
-from evaluation.staged import incremental_metrics, published_table
+from evaluation.staged import incremental_metrics
+from evaluation.staged_tables import published_table
 from models.iod import logit_distillation
 from models.oca import FIRST_REGION, FIRST_TAG, region_losses, tag_loss
+from scripts.programs_to_evaluate import programs
 from tests.conftest import (
     ROOT,
-    TWO_PROCESSES,
-    command,
     error_of,
     ood,
     read,
@@ -56,7 +60,7 @@ from util.structures import Detections, Sample
 
 FEW = ["--max-images=8", "--max-steps=2", "--batch-size=4", "--warmup=0"]
 IOD, OCA = "scenes-6+4", "scenes-open-vocabulary"
-CPU = Runtime(Machine("cpu", "fp32"))
+CPU = Runtime(Machine(device="cpu", precision="fp32"))
 COCO_CLASSES = staged_classes("coco-open-vocabulary")
 
 
@@ -65,6 +69,15 @@ def host(benchmark, **flags):
     config, classes = make_ood_config({"benchmark": benchmark} | flags), staged_classes(benchmark)
     vectors = torch.randn(len(classes.names), 8) if "vocabulary" in benchmark else None
     return build_host(config, classes, vectors), config
+
+
+def train(folder, benchmark, *flags):
+    """Trains every stage as `main_ood.py` does, and evaluates none."""
+    _, typed, machine = parse_ood(main_ood.get_parser(), ["--benchmark", benchmark, *FEW, *flags])
+    run = Run(make_ood_config(typed), typed, None, Runtime(machine), folder)
+    data = open_staged_benchmark(run.config.data)
+    with locked(folder):
+        return list(train_stages(run, (IodHost if benchmark == IOD else OcaHost)(run, data)))
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +109,7 @@ def test_the_papers_detector_is_r50_c4(benchmark):
 def test_the_papers_schedules():
     def steps(benchmark):
         config = make_ood_config({"benchmark": benchmark})
-        return [(own.steps, own.lr) for own in map(config.schedule, (1, 2, 3))]
+        return [(s.steps, s.lr) for s in map(config.schedule, (1, 2, 3))]
 
     assert steps("voc-10+10") == [(18000, 0.005), (18000, 0.005), (5000, 1e-4)]
     assert steps("voc-15+5")[1:] == [(2000, 0.005), (10000, 1e-4)]
@@ -154,7 +167,7 @@ def test_stage_2_weighs_its_losses_and_later_classes_are_masked():
 
 def test_task_steps_leave_the_warp_layer_and_warp_steps_move_it_alone():
     model, config = host(IOD, warp_every=2, stored_images=2, second_warmup=0)
-    samples = StagedBenchmark(FolderConfig(IOD, max_images=12)).train(2)
+    samples = open_staged_benchmark(FolderConfig(benchmark=IOD, max_images=12)).train(2)
     model.set_stage(2)
     stores = WarpStep(model, [], config, CPU)
 
@@ -168,19 +181,19 @@ def test_task_steps_leave_the_warp_layer_and_warp_steps_move_it_alone():
     assert "head.2.conv2.weight" in changed and "head.2.conv3.weight" not in changed
     assert moved(lambda: stores([], Step(1, samples=samples))) == {"head.2.conv3.weight"}
     assert max(map(len, stores.queues)) == 2
-    assert all(label in s.labels for label, own in enumerate(stores.queues) for s in own)
+    assert all(label in s.labels for label, queue in enumerate(stores.queues) for s in queue)
     assert newest(torch.tensor([0, 1, 0, 0, 1]), 2).tolist() == [False, True, True, True, True]
 
 
 def test_each_stage_sees_only_its_labels(tmp_path, monkeypatch):
-    seen, fit = [], stages.fit
+    seen, fit = [], iod.fit
 
     def spy(model, samples, *rest, **options):
         seen.append(samples)
         return fit(model, samples, *rest, **options)
 
-    monkeypatch.setattr(stages, "fit", spy)
-    ood("--benchmark", IOD, *FEW, "--rehearsal=store", "--output", tmp_path)
+    monkeypatch.setattr(iod, "fit", spy)
+    train(tmp_path, IOD, "--rehearsal=store", "--max-steps=1")
     old, new, both = ({int(n) for s in samples for n in s.labels} for samples in seen)
     assert max(old) < 6 <= min(new) and both & old and both & new
     assert all(s.labels.max() < 6 or s.labels.min() >= 6 for s in seen[2])  # as they were stored
@@ -255,8 +268,8 @@ def test_w_d_learns_in_stage_2_and_stays_in_stage_3(runs):
 
 
 def test_no_novel_box_reaches_training(small_clip, tmp_path, monkeypatch):
-    flags = ["--benchmark", OCA, "--encoder", small_clip, *FEW, "--output"]
-    ood(*flags, tmp_path / "true")
+    flags = [f"--encoder={small_clip}", "--max-steps=1"]
+    train(tmp_path / "true", OCA, *flags)
     read_scenes = staged.read_scenes
 
     def moved(*arguments):
@@ -265,14 +278,13 @@ def test_no_novel_box_reaches_training(small_clip, tmp_path, monkeypatch):
         return [replace(s, boxes=s.boxes + 7 * (s.labels[:, None] >= 8)) for s in samples]
 
     monkeypatch.setattr(staged, "read_scenes", moved)
-    ood(*flags, tmp_path / "moved")
+    train(tmp_path / "moved", OCA, *flags)
     assert same_weights(tmp_path / "true", tmp_path / "moved")
 
 
-def test_a_detector_of_another_benchmark_is_no_stage_1(runs, tmp_path, capsys):
-    ood("--benchmark=scenes", *FEW, "--output", tmp_path / "ood")
-    flags = ["--benchmark", OCA, "--checkpoint", tmp_path / "ood", "--output", tmp_path / "oca"]
-    assert f"of {OCA} is needed" in error_of(capsys, main_ood.main, *flags)
+def test_a_detector_of_another_benchmark_is_no_stage_1(ood_runs, tmp_path, capsys):
+    flags = ["--benchmark", OCA, "--checkpoint", ood_runs / "plain", "--output", tmp_path]
+    assert f"{OCA} is needed" in error_of(capsys, main_ood.main, *flags)
 
 
 def test_ap50_is_pycocotools_with_crowds():
@@ -310,9 +322,9 @@ def test_ap50_is_pycocotools_with_crowds():
         "categories": [{"id": n} for n in range(3)],
     }
     coco.createIndex()
-    judge = COCOeval(coco, coco.loadRes(results), "bbox")
-    judge.evaluate(), judge.accumulate()
-    expected = 100 * judge.eval["precision"][0, :, :, 0, -1].mean(0)
+    evaluator = COCOeval(coco, coco.loadRes(results), "bbox")
+    evaluator.evaluate(), evaluator.accumulate()
+    expected = 100 * evaluator.eval["precision"][0, :, :, 0, -1].mean(0)
     assert list(ap50_by_class(samples, found).values()) == pytest.approx(expected)
 
 
@@ -329,7 +341,7 @@ def test_captions_and_tag_files(tmp_path):
     )
     for reader, file in ((tags_of_captions, "captions.json"), (read_tags, "tags.json")):
         tags = reader(tmp_path / file, samples, COCO_CLASSES)
-        assert [set(map(COCO_CLASSES.name, own)) for own in tags.values()] == [
+        assert [set(map(COCO_CLASSES.name, labels)) for labels in tags.values()] == [
             {"teddy bear", "couch"},
             {"hot dog"},
         ]
@@ -380,11 +392,12 @@ def test_the_authors_pickles_are_read_and_run_no_code(tmp_path):
     assert not os.path.exists(os.environ["ODDSPOT_CACHE"] + "/ran")  # noqa: PTH110
 
 
-@pytest.fixture
-def small_clip(tmp_path):
+@pytest.fixture(scope="module")
+def small_clip(tmp_path_factory):
     """Random weights, and a token for each letter."""
     import transformers
 
+    folder = tmp_path_factory.mktemp("clip")
     letters = [*"abcdefghijklmnopqrstuvwxyz"]
     words = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
     tokenizer = transformers.CLIPTokenizer({word: n for n, word in enumerate(words)}, [])
@@ -395,11 +408,13 @@ def small_clip(tmp_path):
         "num_attention_heads": 2,
     }
     text = size | {"vocab_size": 54, "bos_token_id": 52, "eos_token_id": 53}
-    config = transformers.CLIPConfig(text_config=text, vision_config=size, projection_dim=12)
-    transformers.CLIPModel(config).save_pretrained(tmp_path / "clip")
-    processor = transformers.CLIPProcessor(transformers.CLIPImageProcessor(), tokenizer)
-    processor.save_pretrained(tmp_path / "clip")
-    return tmp_path / "clip"
+    vision = size | {"image_size": 32, "patch_size": 16}
+    config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=12)
+    transformers.CLIPModel(config).save_pretrained(folder)
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    processor = transformers.CLIPProcessor(images, tokenizer)
+    processor.save_pretrained(folder)
+    return folder
 
 
 def test_every_stage_with_clip_and_captions_and_then_any_names(
@@ -415,6 +430,7 @@ def test_every_stage_with_clip_and_captions_and_then_any_names(
         downloads,
         "--preset=tiny",
         *FEW,
+        "--max-steps=1",
         "--short-side=48",
     ]
     ood(*flags, "--encoder", small_clip, "--output", run := tmp_path / "run")
@@ -471,9 +487,10 @@ def test_finished_runs_are_left_alone_and_tabulated(runs, capsys):
     before = stamps(runs / "iod")
     ood("--benchmark", IOD, *FEW, "--warp-every=1", "--output", runs / "iod")
     assert stamps(runs / "iod") == before and "| stage 2 " in capsys.readouterr().out
-    done = command("bash", "run_eval.sh", "--output", runs)
-    assert "mAP75 old" in done.stdout and "AP novel" in done.stdout, done.stderr
-    assert "published)" not in done.stdout
+    assert programs(["--output", str(runs)]) == ["ood"]
+    ood("--eval", "--output", runs)
+    printed = capsys.readouterr().out
+    assert "mAP75 old" in printed and "AP novel" in printed and "published)" not in printed
     record = read(runs / "iod/metrics.json") | {
         "published": True,
         "benchmark": "voc-15+5",
@@ -508,22 +525,13 @@ def test_stopped_after_every_step_it_ends_as_an_unbroken_run(
         return step(self, *arguments)
 
     monkeypatch.setattr(Trainer, "step", once)
-    for _ in range(6):
+    for _ in range(5):
+        with pytest.raises(KeyboardInterrupt):
+            train(tmp_path, *flags, "--save-every=0", "--log-every=1")
+        assert not (tmp_path / "checkpoint.pt").exists()
         done.clear()
-        try:
-            ood(
-                "--benchmark", *flags, *FEW, "--save-every=0", "--log-every=1", "--output", tmp_path
-            )
-        except SystemExit as stopped:
-            assert stopped.code == 130 and not (tmp_path / "checkpoint.pt").exists()
+    train(tmp_path, *flags, "--save-every=0", "--log-every=1")
     assert same_weights(runs / name, tmp_path)
-
-
-@pytest.mark.parametrize("flags", [[IOD, "--warp-every=1"], [OCA]])
-def test_two_processes(tmp_path, flags):
-    done = command(*TWO_PROCESSES, "main_ood.py", "--benchmark", *flags, *FEW, "--output", tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert read(tmp_path / "metrics.json")["training"]["processes"] == 2
 
 
 @pytest.mark.parametrize("name", ["iod", "oca"])

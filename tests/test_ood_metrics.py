@@ -1,12 +1,16 @@
 """The OOD evaluator against VOS's golden cases, pycocotools and brute force."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evaluation.ood import Detected, evaluate_ood
-from evaluation.roc import RocMetrics, Scores, threshold_at_95_tpr, with_intervals
+from evaluation.bootstrap import with_intervals
+from evaluation.ood import DetectedSet, evaluate_ood
+from evaluation.roc import RocMetrics, Scores, threshold_at_95_tpr
+from evaluation.score_choice import choose_score
 from tests.conftest import golden
 from util.structures import ClassSplit, OodDetections, Sample
 
@@ -69,15 +73,15 @@ def image(objects, detections):
     boxes, labels = (np.array([item[i] for item in objects]) for i in range(2))
     crowds = np.zeros(len(objects), bool)
     sample = Sample("", None, (0, 0), boxes.reshape(-1, 4), labels.astype(int), crowds)
-    boxes, labels, scores, sure, own = (np.array([d[i] for d in detections]) for i in range(5))
+    boxes, labels, scores, sure, values = (np.array([d[i] for d in detections]) for i in range(5))
     found = OodDetections(
-        boxes.reshape(-1, 4), scores, labels.astype(int), CLASSES, sure, {"s": own}
+        boxes.reshape(-1, 4), scores, labels.astype(int), CLASSES, sure, {"s": values}
     )
     return sample, found
 
 
 def detected(*images):
-    return Detected(*zip(*images, strict=True))
+    return DetectedSet(*zip(*images, strict=True))
 
 
 def crowded(seed):
@@ -200,3 +204,52 @@ def test_without_a_kept_detection_the_metrics_are_undefined():
     assert (figures["fpr95"], figures["id_detections"], figures["ood_detections"]) == (None, 3, 0)
     blind = evaluate_ood(detected(image([(A, 0)], [])), ood, None, {"s": None})
     assert (blind["map"], blind["theta"], blind["ood"]["s"]["set"]["auroc"]) == (0, None, None)
+
+
+# The default score
+
+
+def held_out(rng, shifts, stand_ins, box=C):
+    """60 images with one correct detection. The first few have a second one, at `box`, where each
+    score is lower by its shift, in standard deviations."""
+    images = []
+    for index in range(60):
+        rows = [(A, 0, 0.9, 0.9, 0), (box, 0, 0.8, 0.8, 0)][: 1 + (index < stand_ins)]
+        sample, found = image([(A, 0)], rows)
+        scores = {name: rng.normal([0, -shift])[: len(rows)] for name, shift in shifts.items()}
+        images.append((sample, replace(found, ood_scores=scores)))
+    return detected(*images)
+
+
+def test_the_best_score_on_background_detections_replaces_the_usual_one():
+    rng, shifts = np.random.default_rng(0), {"usual": 0.5, "good": 2.5, "best": 6}
+    assert choose_score(held_out(rng, shifts, 40), 0.5, list(shifts)) == "best"
+    assert choose_score(held_out(rng, shifts, 40), 0.85, list(shifts)) == "usual"  # under θ
+    assert choose_score(held_out(rng, shifts, 40), 0.95, list(shifts)) == "usual"  # so are all
+    part = [1, 1, 4, 4]
+    assert choose_score(held_out(rng, shifts, 40, part), 0.5, list(shifts)) == "usual"
+
+
+@pytest.mark.parametrize("stand_ins", [0, 4, 12, 40])
+def test_luck_does_not_replace_the_usual_score(stand_ins):
+    """Of seven equal scores, the best-looking one would be another in six trials of seven."""
+    rng, shifts = np.random.default_rng(0), dict.fromkeys("abcdefg", 1.5)
+    chosen = [choose_score(held_out(rng, shifts, stand_ins), 0.5, "abcdefg") for _ in range(30)]
+    assert chosen.count("a") >= 29
+
+
+def test_many_false_detections_in_one_image_count_as_one_image():
+    sample, found = image([(A, 0)], [(A, 0, 0.9, 0.9, 0), *[(C, 0, 0.8, 0.8, 0)] * 50])
+    scores = {"usual": np.zeros(51), "other": -np.arange(51.0)}
+    one = detected((sample, replace(found, ood_scores=scores)))
+    assert choose_score(one, 0.5, list(scores)) == "usual"
+    assert choose_score(DetectedSet(one.samples * 7, one.detections * 7), 0.5, [*scores]) == "other"
+
+
+def test_a_small_steady_lead_does_not_replace_the_usual_score():
+    images = []
+    for index in range(60):  # the other score rejects a third, which the sign test finds certain
+        sample, found = image([(A, 0)], [(A, 0, 0.9, 0.9, 0), (C, 0, 0.8, 0.8, 0)])
+        scores = {"usual": np.zeros(2), "other": np.array([0.0, -(index < 20)])}
+        images.append((sample, replace(found, ood_scores=scores)))
+    assert choose_score(detected(*images), 0.5, ["usual", "other"]) == "usual"

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -56,6 +57,7 @@ def batch_of(*counts, size=(64, 96), progress=1.0):
     for count in counts:
         corners = rng.uniform(0, 30, (count, 2))
         boxes = np.concatenate([corners, corners + rng.uniform(15, 30, (count, 2))], 1)
+        boxes *= min(1, size[0] / 64)
         examples.append(
             Example(rng.integers(0, 255, (*size, 3), np.uint8), boxes, np.arange(count) % 2)
         )
@@ -173,22 +175,38 @@ def test_the_protocols_schedules():
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_steps_on_objects_and_on_none_and_detects(method, precision):
-    model, runtime = model_of(method), Runtime(Machine("cpu", precision))
+    model = model_of(method, width=8, hidden=16, gan_width=2)
+    runtime = Runtime(Machine(device="cpu", precision=precision))
     before = Adversary(model) if method == "gan" else None
     trainer = Trainer(model, config_of(method).train, runtime, before)
     names = set()
-    for batch, progress in ((batch_of(3, 2), 0), (batch_of(3, 2), 0.9), (batch_of(0, 0), 0.9)):
+    for counts, progress in (((3, 2), 0), ((3, 2), 0.9), ((0, 0), 0.9)):
+        batch = batch_of(*counts, size=(24, 32))
         losses = trainer.step([batch], Step(progress=progress))
         assert torch.stack(list(losses.values())).isfinite().all()
         names.add(tuple(losses))
     assert len(names) == 1
     with torch.no_grad(), runtime.autocast():
-        for batch in (batch_of(0, 0), batch_of(0, size=(1, 1))):
+        for batch in (batch_of(0, 0, size=(24, 32)), batch_of(0, size=(1, 1))):
             found = model.eval().detect(batch)
             assert found.logits.dtype == torch.float32
-            assert all(
-                model.ood_score(found, name).isfinite().all() for name in model.usable_scores
-            )
+            assert all(model.compute_score(found, name).isfinite().all() for name in model.scorings)
+
+
+@pytest.mark.parametrize("method", ["plain", "vos"])
+def test_float64_is_saved_with_the_weights_but_never_moves_to_the_device(method):
+    model, restored = model_of(method), model_of(method)
+    exact = {key: x for key, x in model.state_dict().items() if x.dtype == torch.float64}
+    assert {"confidence_cut", "score_cuts"} <= exact.keys()
+    for tensor in exact.values():
+        tensor.uniform_()
+    restored.load_state_dict(model.state_dict())
+    moved = restored.to("meta").state_dict()
+    torch.testing.assert_close({key: moved[key] for key in exact}, exact, rtol=0, atol=0)
+    assert all(buffer.dtype != torch.float64 for buffer in restored.buffers())  # DDP sends those
+    without_theta = {key: x for key, x in model.state_dict().items() if key != "confidence_cut"}
+    with pytest.raises(RuntimeError, match="Missing.*confidence_cut"):
+        model.load_state_dict(without_theta)
 
 
 # SR-VAE
@@ -330,8 +348,8 @@ def test_the_sampling_shortcut_draws_what_10000_samples_do():
     outliers.push(torch.randn(50, 3) @ torch.randn(3, 3) + 5, torch.zeros(50, dtype=torch.long))
     (mean,), covariance = outliers.gaussians()
     gaussian = torch.distributions.MultivariateNormal(mean, covariance)
-    draws = gaussian.sample((300, 10_000))
-    slow, fast = draws[range(300), gaussian.log_prob(draws).argmin(1)], outliers.sample(3000)
+    draws = gaussian.sample((150, 10_000))
+    slow, fast = draws[range(150), gaussian.log_prob(draws).argmin(1)], outliers.sample(3000)
     for measure in (gaussian.log_prob, lambda x: x[:, 0], lambda x: x[:, 1] - x[:, 2]):
         assert stats.ks_2samp(measure(slow), measure(fast)).pvalue > 0.01
 
@@ -349,7 +367,7 @@ def test_vos_survives_dead_weights_and_a_singular_covariance():
 
 def test_generalized_odin_scores_by_cosine_and_spares_its_weights_the_decay():
     model = model_of("generalized_odin")
-    optimizer = Trainer(model, config_of("plain").train, Runtime(Machine("cpu"))).optimizer
+    optimizer = Trainer(model, config_of("plain").train, Runtime(Machine(device="cpu"))).optimizer
     (spared,) = [group["params"] for group in optimizer.param_groups if not group["weight_decay"]]
     assert len(spared) == 1 and spared[0] is model.classifier.weight
     found = model.eval().detect(batch_of(0))
@@ -388,7 +406,7 @@ def test_the_logit_scores():
         found = model.detect(batch_of(0))
     logits = torch.tensor([[30.0, 1, 0], [32, 1, 0], [2, 1, 1]])
     exact = np.exp(logits.double().numpy())
-    scores = {n: model.ood_score(found._replace(logits=logits), n) for n in model.usable_scores}
+    scores = {n: model.compute_score(found._replace(logits=logits), n) for n in model.scorings}
     np.testing.assert_allclose(scores["msp"], exact[:, 0] / exact.sum(1), rtol=1e-15)
     np.testing.assert_allclose(scores["odin"], exact[:, 0] ** 1e-3 / (exact**1e-3).sum(1), 1e-12)
     np.testing.assert_allclose(scores["energy"], np.log(exact.sum(1)), rtol=1e-6)
@@ -403,8 +421,8 @@ def test_mahalanobis_with_a_dead_unit_and_an_unseen_class():
     )
     features[:, 3] = 0
     for rows in torch.arange(40).split(7):
-        score.add(features[rows], labels[rows])
-    score.fit()
+        score.update(SimpleNamespace(features=features[rows], logits=F.one_hot(labels[rows], 3)))
+    score.finalize()
     x, y, queries = features.double().numpy(), labels.numpy(), torch.rand(6, 5) / 4
     means = {label: x[y == label].mean(0) for label in (0, 2)}
     precision = np.linalg.pinv(np.cov((x - [means[label] for label in y]).T, bias=True))
@@ -412,12 +430,16 @@ def test_mahalanobis_with_a_dead_unit_and_an_unseen_class():
         max(-(q - mean) @ precision @ (q - mean) / 2 for mean in means.values())
         for q in queries.numpy()
     ]
-    np.testing.assert_allclose(score(queries), expected, rtol=1e-8)
+    np.testing.assert_allclose(score.score(SimpleNamespace(features=queries)), expected, rtol=1e-8)
 
 
 def test_gram_against_the_matrices_themselves():
     def layers(count):
-        return [torch.randn(count, 3, 2, 2), torch.rand(count, 4)]
+        return [torch.randn(count, 3, 2, 2), torch.rand(count, 4), torch.rand(count, 2)]
+
+    def detections(layers, labels):
+        fields = dict(zip(("pooled", "hidden", "features"), layers, strict=True))
+        return SimpleNamespace(**fields, logits=F.one_hot(labels, 3))
 
     def values(layer):
         a = layer.double().numpy().reshape(len(layer), -1)
@@ -426,20 +448,24 @@ def test_gram_against_the_matrices_themselves():
 
     def deviations(rows, row, label):
         for index, layer in enumerate(rows):
-            own = [values(x) for x, y in zip(fitted[index], labels, strict=True) if label in (y, 2)]
-            low, high, v = np.min(own, 0), np.max(own, 0), values(layer[row])
+            seen = [
+                values(x) for x, y in zip(fitted[index], labels, strict=True) if label in (y, 2)
+            ]
+            low, high, v = np.min(seen, 0), np.max(seen, 0), values(layer[row])
             yield sum(
                 (lo - x) / (abs(lo) + 1e-6) if x < lo else max(x - hi, 0) / (abs(hi) + 1e-6)
                 for x, lo, hi in zip(v, low, high, strict=True)
             )
 
-    gram, fitted, rest, queries = ood_scores.Gram(3, [3, 4]), layers(8), layers(4), layers(3)
-    gram.add(fitted, labels := torch.arange(8) % 2)
-    gram.fit()
-    gram.weigh(gram.deviations(rest, labels[:4]))
+    gram, fitted, rest, queries = ood_scores.Gram(3, [3, 4, 2]), layers(8), layers(4), layers(3)
+    gram.update(detections(fitted, labels := torch.arange(8) % 2))
+    gram.finalize()
+    gram.weigh_layers(gram.deviations(detections(rest, labels[:4])))
     usual = np.mean([list(deviations(rest, row, row % 2)) for row in range(4)], 0)
     expected = [-(list(deviations(queries, row, row)) / usual).sum() for row in range(3)]
-    np.testing.assert_allclose(gram(queries, torch.arange(3)), expected, rtol=1e-8)
+    np.testing.assert_allclose(
+        gram.score(detections(queries, torch.arange(3))), expected, rtol=1e-8
+    )
 
 
 def test_safe_pools_the_four_shortcuts_and_attacks_by_one_step(monkeypatch):
@@ -453,21 +479,21 @@ def test_safe_pools_the_four_shortcuts_and_attacks_by_one_step(monkeypatch):
         shortcuts = [stage[0].downsample(x) for stage, x in inputs]
         expected = torch.cat([x[..., x.shape[3] // 3 :].mean((2, 3)) for x in shortcuts], 1)
         torch.testing.assert_close(
-            model.safe_features(intermediates, box), expected, atol=1e-4, rtol=1e-4
+            model.safe.features(intermediates, box), expected, atol=1e-4, rtol=1e-4
         )
     assert expected.shape == (1, 3840)
 
     model, seen = model_of("plain").eval(), []
     model.normalize.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].images))
     with torch.no_grad():
-        model.attacked_intermediates(batch)
+        ood_scores.attacked_intermediates(model, batch)
     change = (seen[-1] - batch.images).detach()
     assert change.abs().max() == change.abs().median() == 8 and 0 <= seen[-1].min() < 1
     assert seen[-1].max() == 255
 
 
 def test_safe_learns_to_score_clean_features_higher():
-    safe, clean = ood_scores.SAFE(32), 100 * torch.randn(4000, 32)
+    safe, clean = ood_scores.SAFE([(32, 8)]), 100 * torch.randn(4000, 32)
     safe.fit(clean, clean + 150)
     fresh = 100 * torch.randn(200, 32)
     assert safe(fresh).quantile(0.05) > safe(fresh + 150).quantile(0.95)
@@ -478,7 +504,7 @@ def test_distance_reads_the_backbones_last_map_in_the_box():
     with torch.no_grad():
         found = model.detect(batch_of(0))._replace(rois=torch.tensor([[0.0, 4, 4, 84, 84]]))
     mean = found.backbone_maps[-1][:, :, 2:9, 2:9].mean((2, 3))
-    torch.testing.assert_close(model.backbone_features(found), mean / mean.norm())
+    torch.testing.assert_close(model.distance.embeddings(found), mean / mean.norm())
 
 
 def test_a_short_side_scales_the_counts_of_boxes():

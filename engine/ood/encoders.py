@@ -19,15 +19,20 @@ from util.images import read_image
 from util.structures import Array, Sample
 
 EXAMPLES = 5  # crops of each class
-DRAWN_WIDTH, DRAWN_NOISE = 32, 0.5
+SYNTHETIC_WIDTH, SYNTHETIC_NOISE = 32, 0.5
 
 
 class Encoder(Protocol):
-    def classes(self, names: Sequence[str]) -> Array: ...
-    def regions(self, sample: Sample, boxes: Array) -> Array: ...
+    def classes(self, names: Sequence[str]) -> Array:
+        """Returns a vector for each class name, as (K, E)."""
+
+    def regions(self, sample: Sample, boxes: Array) -> Array:
+        """Returns an embedding for each box of an image, as (N, E)."""
 
 
 class Clip:
+    """Embeds "a photo of a {name}" and each box's crop with a CLIP model."""
+
     def __init__(self, source: str, runtime: Runtime) -> None:
         import transformers  # slow to import
 
@@ -60,7 +65,7 @@ class Clip:
 
 
 class Examples:
-    """Few-shot, by example: a class's vector is the mean of some training crops, by DINOv2."""
+    """Embeds crops with DINOv2. A class's vector is the mean of a few of its training crops."""
 
     def __init__(self, benchmark: StagedBenchmark, runtime: Runtime) -> None:
         self.backbone, self.runtime = build_backbone("dinov2_small", 32), runtime
@@ -69,12 +74,11 @@ class Examples:
         self.pool, self.split = benchmark.pool, benchmark.classes
 
     def classes(self, names: Sequence[str]) -> Array:
-        """A class with no example keeps a vector of zeros."""
+        """Returns a vector for each class name, which is zero for a class with no example."""
         vectors = np.zeros((len(names), self.backbone.pretrained_shape[0]), np.float32)
         for row, label in enumerate(map(self.split.label_or_unknown, names)):
-            for sample in deterministic_subset(
-                [s for s in self.pool if label in s.labels], EXAMPLES
-            ):
+            showing = [sample for sample in self.pool if label in sample.labels]
+            for sample in deterministic_subset(showing, EXAMPLES):
                 boxes = sample.boxes[sample.labels == label]
                 largest = (boxes[:, 2:] - boxes[:, :2]).prod(1).argmax()
                 vectors[row] += self.regions(sample, boxes[largest, None])[0]
@@ -85,24 +89,29 @@ class Examples:
         return embed_crops(self.backbone, image, boxes, self.runtime)
 
 
-def _seeded(text: str, *shape: int) -> Array:
-    return np.random.default_rng(zlib.crc32(text.encode())).standard_normal((*shape, DRAWN_WIDTH))
+def _random_vectors(text: str, *shape: int) -> Array:
+    """Returns Gaussian vectors that depend on the text alone."""
+    rng = np.random.default_rng(zlib.crc32(text.encode()))
+    return rng.standard_normal((*shape, SYNTHETIC_WIDTH))
 
 
 class SyntheticEncoder:
-    """Stands in for CLIP on `scenes`. A name's vector is the sum of its words' vectors. A region's
-    is that of the object which it covers, as far as it covers it, with noise."""
+    """Stands in for CLIP on `scenes`.
+
+    A name's vector is the sum of its words' vectors. A region's is the sum of the vectors of the
+    objects that it overlaps, weighted by IoU, with noise.
+    """
 
     def __init__(self, pool: Sequence[Sample] = (), names: Sequence[str] = ()) -> None:
         self.objects, self.vectors = {s.id: s for s in pool}, self.classes(names)
 
     def classes(self, names: Sequence[str]) -> Array:
-        return np.array([sum(map(_seeded, name.casefold().split())) for name in names])
+        return np.array([sum(map(_random_vectors, name.casefold().split())) for name in names])
 
     def regions(self, sample: Sample, boxes: Array) -> Array:
-        shown = self.objects[sample.id]
-        seen = iou(boxes[:, None], shown.boxes) @ self.vectors[shown.labels]
-        return np.asarray(seen + DRAWN_NOISE * _seeded(sample.id, len(boxes)))
+        truth = self.objects[sample.id]
+        signal = iou(boxes[:, None], truth.boxes) @ self.vectors[truth.labels]
+        return np.asarray(signal + SYNTHETIC_NOISE * _random_vectors(sample.id, len(boxes)))
 
 
 def open_encoder(name: str, benchmark: StagedBenchmark, runtime: Runtime) -> Encoder:
@@ -112,7 +121,7 @@ def open_encoder(name: str, benchmark: StagedBenchmark, runtime: Runtime) -> Enc
 
 
 def text_vectors(encoder: str, names: Sequence[str], runtime: Runtime) -> Array:
-    """Of names that a detector was not trained with."""
+    """Returns the vectors of class names that a detector was not trained with."""
     if encoder == "examples":
         raise UserError(
             f"this detector learnt its classes from example crops, and had none of {names[0]!r}; "

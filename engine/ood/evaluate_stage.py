@@ -4,69 +4,58 @@ from functools import partial
 from pathlib import Path
 
 from datasets.benchmark import listing
-from datasets.staged import StagedBenchmark, host_of
-from engine.build import restore_ood_model
+from datasets.staged import StagedBenchmark
 from engine.checkpoint import Checkpoint
 from engine.checks import check_images
 from engine.config.ood import OodConfig
-from engine.infer import detect_all, postprocess_ood
+from engine.ood.detect import draw_examples, restore_and_detect
 from engine.run import Record, Run, images_key, write_outputs
-from evaluation.figures import draw_images
-from evaluation.ood import Detected
-from evaluation.staged import incremental_metrics, vocabulary_metrics
+from evaluation.ood import DetectedSet
+from evaluation.staged import HOST_METRICS
 from models.two_stage import TwoStage
-from util.arrays import spaced
-from util.structures import CLIP, Sample
+from util.structures import CLIP
 
 DRAWN_IMAGES = 8
-
-
-def _detect(
-    checkpoint: Checkpoint[OodConfig], samples: list[Sample], run: Run[OodConfig]
-) -> tuple[TwoStage, Detected]:
-    model = restore_ood_model(checkpoint, run.runtime.device)
-    run.runtime.place(model)
-    return model, detect_all(model, samples, checkpoint.classes, run, "evaluating")
-
-
-def _measure(
-    checkpoint: Checkpoint[OodConfig],
-    benchmark: StagedBenchmark,
-    run: Run[OodConfig],
-    result: tuple[TwoStage, Detected],
-) -> Record:
-    stage, classes, host = checkpoint.task, checkpoint.classes, host_of(benchmark.name)
-    config, (model, (samples, found)) = run.config, result
-    metrics = (incremental_metrics if host == "iod" else vocabulary_metrics)(
-        samples, found, classes
-    )
-
-    rows = spaced(len(samples), DRAWN_IMAGES)
-    drawn = (
-        [samples[row] for row in rows],
-        [postprocess_ood(found[row], model, None) for row in rows],
-    )
-    write_outputs(
-        run.folder,
-        detections={"detections.json": (samples, found)},
-        images={"detections": draw_images(run.folder / "figures" / "detections.png", *drawn)},
-        scalars={f"metrics/{name}": value for name, value in metrics.items()},
-        step=stage,
-    )
-
-    authors = config.vocabulary.regions and checkpoint.provenance.get("encoder") == CLIP
-    whole = not (benchmark.is_partial or benchmark.is_synthetic or config.run.max_steps)
-    whole = whole and config.run.preset == "paper" and stage == 3
-    record: Record = {"host": host, "benchmark": benchmark.name, "stage": stage}
-    record |= {"subset": benchmark.is_partial} | listing("test", list(samples))
-    return record | {"published": whole and (host == "iod" or bool(authors))} | metrics
 
 
 def evaluate_stage(
     run: Run[OodConfig], checkpoint: Checkpoint[OodConfig], benchmark: StagedBenchmark
 ) -> tuple[Record, Path]:
     """Returns the stage's metrics, and the folder that holds them with its figures."""
-    check_images(samples := benchmark.test())
-    detect = partial(_detect, checkpoint, samples)
-    measure = partial(_measure, checkpoint, benchmark)
+    samples = benchmark.test()
+    check_images(samples)
+
+    def measure(run: Run[OodConfig], result: tuple[TwoStage, DetectedSet]) -> Record:
+        model, detected = result
+        metrics = HOST_METRICS[benchmark.host](samples, detected.detections, checkpoint.classes)
+        grid = draw_examples(run.folder / "figures/detections.png", model, detected, DRAWN_IMAGES)
+        write_outputs(
+            run.folder,
+            detections={"detections.json": detected},
+            images={"detections": grid},
+            scalars={f"metrics/{name}": value for name, value in metrics.items()},
+            step=checkpoint.task,
+        )
+        return {
+            "host": benchmark.host,
+            "benchmark": benchmark.name,
+            "stage": checkpoint.task,
+            "subset": benchmark.is_partial,
+            **listing("test", samples),
+            "published": _follows_the_papers(checkpoint, benchmark),
+            **metrics,
+        }
+
+    detect = partial(restore_and_detect, checkpoint, samples)
     return run.evaluate_once(checkpoint, images_key(samples), detect, measure)
+
+
+def _follows_the_papers(checkpoint: Checkpoint[OodConfig], benchmark: StagedBenchmark) -> bool:
+    """Tells whether the stage's figures may stand beside the published ones."""
+    config = checkpoint.config
+    if benchmark.is_partial or benchmark.is_synthetic or config.run.max_steps:
+        return False
+    if config.run.preset != "paper" or checkpoint.task != 3:
+        return False
+    authors_inputs = config.vocabulary.regions and checkpoint.provenance.get("encoder") == CLIP
+    return benchmark.host == "iod" or bool(authors_inputs)

@@ -1,16 +1,18 @@
-"""The stages of one OOD method. Each is skipped if its result is already in the folder."""
+"""The stages of one OOD method, in order."""
 
 import torch
 
-from datasets.custom.ood import CustomOodBenchmark
 from datasets.ood import OodBenchmark
 from engine.build import build_ood_model, take_weights
 from engine.checkpoint import Checkpoint
 from engine.checks import check_images
 from engine.config.ood import OodConfig, training_settings
-from engine.ood.thresholds import fit_thresholds
+from engine.ood.detect import detect_all
+from engine.ood.fit_scores import fit_scores
+from engine.ood.thresholds import fit_gammas, fit_theta
 from engine.run import Run
 from engine.train import fit
+from evaluation.score_choice import choose_score
 from models.gan import Adversary, GanDetector
 from util.errors import UserError
 from util.process import log
@@ -18,23 +20,20 @@ from util.structures import annotation_digest
 
 
 def train_method(run: Run[OodConfig], benchmark: OodBenchmark) -> Checkpoint[OodConfig]:
-    """Trains the method, fits its thresholds, and returns its checkpoint."""
-    config, start = run.config, run.start
-    classes, (trained, held_out) = benchmark.classes, benchmark.training()
-    settings = training_settings(config)
-    if isinstance(benchmark, CustomOodBenchmark):
-        log(benchmark.dataset.summary())
-        settings |= {"benchmark": "your own", "classes": list(classes.names)}  # it may move
-    settings["training_annotations"] = annotation_digest(trained + held_out)
-    if done := run.claim(settings):
+    """Trains the method, fits its scores and thresholds, and returns its checkpoint."""
+    config, start, classes = run.config, run.start, benchmark.classes
+    if start and start.classes.names != classes.names:
+        raise UserError(f"{start.path} has other classes; pass a checkpoint of this benchmark")
+    trained, held_out = benchmark.training()
+    identity = training_settings(config) | benchmark.identity()
+    identity["training_annotations"] = annotation_digest(trained + held_out)
+    if done := run.claim(identity):
         return done
 
     check_images(trained + held_out)
     log(f"{len(trained):,} training images, {len(classes.names)} classes")
     torch.manual_seed(config.run.seed)
     model = build_ood_model(config, classes)
-    if start and start.classes.names != classes.names:
-        raise UserError(f"{start.path} has other classes; pass a checkpoint of this benchmark")
     take_weights(model, start, config)
     run.runtime.place(model)
 
@@ -42,7 +41,28 @@ def train_method(run: Run[OodConfig], benchmark: OodBenchmark) -> Checkpoint[Ood
     adversary = Adversary(model) if isinstance(model, GanDetector) else None
     fit(model, trained, config.train, run, "train", before_step=adversary)
 
-    # 2. Thresholds, and the post-hoc scores
-    fit_thresholds(run, model, trained, held_out, classes)
+    # 2. The confidence threshold θ
+    detected = detect_all(run, model.eval(), held_out, classes, "thresholds")
+    fit_theta(model, detected)
 
-    return run.finish(model, classes, 1, samples=trained, batch_size=config.train.batch_size)
+    # 3. The post-hoc scores. On a pretrained backbone, every method also gets `distance`.
+    if config.model.is_pretrained and "distance" not in model.score_names:
+        model.set_scores([*model.score_names, "distance"])
+    if model.post_hoc_scores:
+        fit_scores(run, model, trained)
+        detected = detect_all(run, model, held_out, classes, "thresholds")
+
+    # 4. Each score's threshold γ, and the score that prediction takes by default
+    fit_gammas(model, detected)
+    default_score: str = model.scorings[0]
+    if {sample.id for sample in trained}.isdisjoint(sample.id for sample in held_out):
+        default_score = choose_score(detected, float(model.confidence_cut), model.scorings)
+
+    return run.finish(
+        model,
+        classes,
+        task=1,
+        samples=trained,
+        batch_size=config.train.batch_size,
+        provenance={"scores": list(model.score_names), "default_score": default_score},
+    )
