@@ -9,10 +9,11 @@ examples:
   python main_open_world.py --eval --checkpoint runs/scenes/o1o/task1
 """
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from datasets.open_world import CustomBenchmark, open_benchmark
+from datasets.open_world import open_benchmark
 from engine.config.command import open_world_parser, parse_open_world
 from engine.config.open_world_presets import make_config, task_flags
 from util.config import Parser
@@ -30,13 +31,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     tune_allocators()
 
     # Only now: torch takes seconds to import, which --help and a mistyped flag should not cost.
+    from engine.identity import with_stored_split
     from engine.open_world.evaluate import evaluate_task
+    from engine.open_world.evaluation_set import evaluation_set, open_for_teaching
+    from engine.open_world.lesson import read_lesson
     from engine.open_world.start import find_start, require_planned, with_enough_queries
-    from engine.open_world.tables import evaluate_tasks, log_metrics
+    from engine.open_world.tables import evaluate_tasks
     from engine.open_world.task import train_task
     from engine.open_world.teach import teach
-    from engine.run import Run, locked, log_locations
+    from engine.run import Run, log_locations
+    from engine.run_folder import locked
     from engine.runtime import Runtime
+    from evaluation.tables import task_summary
     from util.distributed import process_group
 
     runtime = Runtime(machine)
@@ -45,28 +51,39 @@ def main(argv: Sequence[str] | None = None) -> None:
             evaluate_tasks(command, typed, runtime)
             return
 
+        # The settings
         task, start = find_start(command, typed)
-        config, flags = make_config(typed, task, start), task_flags(typed, start)
+        flags = task_flags(typed, start)
         folder = command.output_folder(flags) / f"task{task}"
+        config = with_stored_split(make_config(typed, task, start), folder, start, task)
         recipe = f"{config.model.method}, preset {config.run.preset}"
-        log(f"{flags['benchmark']}, task {task}: {recipe}, in {folder}")
+        log(f"{config.data.benchmark}, task {task}: {recipe}, in {folder}")
 
-        benchmark = open_benchmark(config.data, command.download)
-        if not command.teach:
+        # The data
+        if command.teach and start:
+            benchmark = open_for_teaching(config, start, Path(command.teach), command.download)
+            lesson = read_lesson(Path(command.teach), start, config, benchmark)
+        else:
+            benchmark, lesson = open_benchmark(config.data, command.download), None
             require_planned(task, benchmark, start)
-            if isinstance(benchmark, CustomBenchmark):
-                log(benchmark.dataset.summary())
-                if "queries" not in typed:
-                    config = with_enough_queries(config, benchmark, task, start)
+            if "queries" not in typed:
+                config = with_enough_queries(config, benchmark, task, start)
+        earlier = [start] if start else []
+        test_set = evaluation_set(config, benchmark, task, earlier) if benchmark else None
 
+        # Training and evaluation
         run = Run(config, flags, start, runtime, folder)
         with locked(folder):
-            if command.teach:
-                checkpoint = teach(run, benchmark, Path(command.teach))
+            if lesson:
+                checkpoint = teach(run, lesson, benchmark, sys.argv[1:] if argv is None else argv)
             else:
+                assert benchmark is not None  # only teaching can do without it
                 checkpoint = train_task(run, benchmark, task)
-            record, results = evaluate_task(run, checkpoint, benchmark)
-        log_metrics(record)
+            if test_set is None:
+                log(f"The detector is in {checkpoint.path}")
+                return
+            record, results = evaluate_task(run, checkpoint, test_set)
+        log(f"\n{task_summary(record)}")
         log_locations(results)
 
 

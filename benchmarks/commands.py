@@ -28,7 +28,7 @@ def _run(*words: object) -> None:
 
 
 def write_coco(setting: Setting, split: str, images: int, boxes: int) -> Path:
-    """Annotations with polygons, as COCO's have. Its images are links to a few files."""
+    """Writes annotations with polygons, as COCO's have. The images are links to a few files."""
     root, rng = setting.folder / "data/coco", np.random.default_rng(0)
     file = root / f"annotations/instances_{split}.json"
     if file.exists():
@@ -62,27 +62,25 @@ def write_coco(setting: Setting, split: str, images: int, boxes: int) -> Path:
 
 
 def padding(setting: Setting) -> Iterator[Row]:
-    rng = np.random.default_rng(0)
-    samples = [
-        Sample(str(n), Path(), SIZES[k]) for n, k in enumerate(rng.choice(7, 12_000, p=SHARES))
-    ]
-    steps = GroupedBatchSampler(samples, ImageConfig(), 24, 6, 0)
-    sizes = np.array([own.size for step in range(steps.per_epoch) for _, own in steps.images(step)])
+    """Measures how much of a training batch is padding, on images of COCO's sizes."""
+    rng, batch_size = np.random.default_rng(0), 6
+    kinds = rng.choice(len(SIZES), 12_000, p=SHARES)
+    samples = [Sample(str(number), Path(), SIZES[kind]) for number, kind in enumerate(kinds)]
+    sampler = GroupedBatchSampler(samples, ImageConfig(), 24, batch_size, 0)
+    images = [image for step in range(sampler.per_epoch) for image in sampler.images(step)]
+    sizes = np.array([augmentation.size for _, augmentation in images])
 
-    def share(sizes: Any) -> float:
-        return float(
-            100 * (1 - sizes.prod(1).sum() / (6 * sizes.reshape(-1, 6, 2).max(1).prod(1).sum()))
-        )
+    def percent(sizes: Any) -> float:
+        padded_sizes = sizes.reshape(-1, batch_size, 2).max(1)
+        padded_pixels = batch_size * padded_sizes.prod(1).sum()
+        return float(100 * (1 - sizes.prod(1).sum() / padded_pixels))
 
-    yield Row(
-        "Padding at a batch of 6, against random batches",
-        share(rng.permutation(sizes)),
-        share(sizes),
-        "%",
-    )
+    title = f"Padding at a batch of {batch_size}, against random batches"
+    yield Row(title, percent(rng.permutation(sizes)), percent(sizes), "%")
 
 
 def scoring(setting: Setting) -> Iterator[Row]:
+    """Times `score.py` on half a million detections."""
     annotations, rng = write_coco(setting, "val2017", 5000, 37_000), np.random.default_rng(0)
     names, count = [*COCO_NAMES[:9], "unknown"], 500_000
     columns = (
@@ -119,6 +117,7 @@ def _until_training(setting: Setting, *flags: str) -> float:
 
 
 def start(setting: Setting) -> Iterator[Row]:
+    """Times a run from its command to its first step, with an empty cache and a filled one."""
     write_coco(setting, "val2017", 5000, 37_000)
     file = write_coco(setting, "train2017", 118_000, 860_000)
     begun = time.perf_counter()
@@ -133,6 +132,7 @@ def start(setting: Setting) -> Iterator[Row]:
 
 
 def flags(setting: Setting) -> Iterator[Row]:
+    """Times each command's `--help`."""
     for script in ("main_open_world", "main_ood", "predict", "score", "export"):
         works = partial(_run, "-c", "import torch"), partial(_run, f"{script}.py", "--help")
         yield timed(f"{script}.py --help, against importing torch", works, 1)

@@ -43,17 +43,23 @@ PRECISIONS: tuple[Precision, ...] = ("fp32", "bf16")
 
 
 class Side:
-    """A detector's inputs. On a GPU a step has the paper's 6 images at full size."""
+    """One side of a comparison holds a detector's inputs.
+
+    On a GPU a step has the paper's 6 images at full size.
+    """
 
     def __init__(self, setting: Setting, precision: Precision) -> None:
-        self.setting, self.runtime = setting, Runtime(Machine(setting.device, precision))
+        self.setting, self.runtime = (
+            setting,
+            Runtime(Machine(device=setting.device, precision=precision)),
+        )
         count, size = (6, (1333, 800)) if self.runtime.on_gpu else (2, (640, 480))
         self.samples = photographs(setting.folder, count)
-        self.order = BatchSpec([(sample, Augmentation(size)) for sample in self.samples], 1)
+        self.spec = BatchSpec([(sample, Augmentation(size)) for sample in self.samples], 1)
         self.image = read_image(self.samples[0].path)
 
     def batch(self) -> Batch:
-        return load_step([self.order])[0].to(self.runtime.device)
+        return load_step([self.spec])[0].to(self.runtime.device)
 
 
 class Ours(Side):
@@ -65,7 +71,7 @@ class Ours(Side):
         record = {"precision": self.runtime.precision}
         path = setting.folder / "checkpoint.pt"
         self.stored = Checkpoint(
-            path, config, {}, classes, 1, self.model.state_dict(), {}, [], record
+            path, config, {}, classes, 1, self.model.state_dict(), provenance=record
         )
         self.runtime.place(self.model)
         self.trainer = Trainer(self.model, config.train, self.runtime)
@@ -79,8 +85,8 @@ class Ours(Side):
         return partial(detector, self.image)
 
     def step(self) -> None:
-        """Late in a run, when all of SR-VAE's losses are on."""
-        self.trainer.step(load_step([self.order]), Step(progress=0.9, lr_factor=1e-3))
+        """Makes one update as late in a run, when all of SR-VAE's losses are on."""
+        self.trainer.step(load_step([self.spec]), Step(progress=0.9, lr_factor=1e-3))
 
 
 class TransformersDetr(Side):
@@ -147,25 +153,27 @@ class TorchvisionRcnn(Side):
         self.model.transform.min_size = (batch.images.shape[1],)
         boxes, labels, _ = batch.targets
         targets = [{"boxes": a, "labels": b + 1} for a, b in zip(boxes, labels, strict=True)]
-        torch.stack(
-            [*self.model.train()([*batch.images.permute(0, 3, 1, 2) / 255], targets).values()]
-        ).sum().backward()
+        images = list(batch.images.permute(0, 3, 1, 2) / 255)
+        losses = self.model.train()(images, targets)
+        torch.stack(list(losses.values())).sum().backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
 
 
 def o1o(setting: Setting) -> Iterator[Row]:
+    """Times O1O against transformers' Deformable DETR."""
     peer, ours = TransformersDetr(setting, "fp32"), [Ours(setting, kind) for kind in PRECISIONS]
     for title, works in (
-        ("Inference", [peer.infer, *(own.inference() for own in ours)]),
-        ("Training step", [peer.step, *(own.step for own in ours)]),
+        ("Inference", [peer.infer, *(side.inference() for side in ours)]),
+        ("Training step", [peer.step, *(side.step for side in ours)]),
     ):
         theirs, *times = in_turns(works, setting.repeats)
-        for precision, own in zip(PRECISIONS, times, strict=True):
-            yield Row(f"{title} in {precision}, against transformers in fp32", theirs, own)
+        for precision, seconds in zip(PRECISIONS, times, strict=True):
+            yield Row(f"{title} in {precision}, against transformers in fp32", theirs, seconds)
 
 
 def compiled(setting: Setting) -> Iterator[Row]:
+    """Times O1O against that peer under torch.compile."""
     for precision in PRECISIONS:
         peer, ours = TransformersDetr(setting, precision, compiled=True), Ours(setting, precision)
         against = f"in {precision}, against compiled transformers in {precision}"
@@ -174,6 +182,7 @@ def compiled(setting: Setting) -> Iterator[Row]:
 
 
 def sr_vae(setting: Setting) -> Iterator[Row]:
+    """Times SR-VAE against torchvision's Faster R-CNN."""
     peer, ours = TorchvisionRcnn(setting), Ours(setting, "auto", ood=True)
     against = f"in {ours.runtime.precision}, against torchvision's Faster R-CNN"
     yield timed(f"SR-VAE inference {against}", [peer.infer, ours.inference()], setting.repeats)
@@ -181,8 +190,11 @@ def sr_vae(setting: Setting) -> Iterator[Row]:
 
 
 def op(setting: Setting) -> Iterator[Row]:
-    """An encoder layer's call at 800 x 1066, with each point a few cells from its query."""
-    shapes, device = [100, 134, 50, 67, 25, 34, 13, 17], Runtime(Machine(setting.device)).device
+    """Times deformable attention at 800 x 1066, with each point a few cells from its query."""
+    shapes, device = (
+        [100, 134, 50, 67, 25, 34, 13, 17],
+        Runtime(Machine(device=setting.device)).device,
+    )
     levels = zip(shapes[::2], shapes[1::2], strict=True)
     centres = torch.cat(
         [torch.cartesian_prod(*(torch.arange(n) / n for n in hw)).flip(1) for hw in levels]
@@ -208,19 +220,19 @@ def op(setting: Setting) -> Iterator[Row]:
 def _peak_gigabytes(side: Callable[..., Any], setting: Setting, precision: Precision) -> float:
     if setting.keep_memory:
         tune_allocators()
-    own = side(setting, precision)
+    detector = side(setting, precision)
     for _ in range(2):  # the second has the optimiser's moments
-        own.step()
-    if own.runtime.on_gpu:
+        detector.step()
+    if detector.runtime.on_gpu:
         return torch.cuda.max_memory_allocated() / 1e9
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
 def memory(setting: Setting) -> Iterator[Row]:
-    """Each in a process of its own, whose whole peak counts."""
+    """Measures a step's peak memory, each in a new process whose whole peak counts."""
     context = multiprocessing.get_context("forkserver")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         theirs = pool.submit(_peak_gigabytes, TransformersDetr, setting, "fp32").result()
         for precision in PRECISIONS:
-            own = pool.submit(_peak_gigabytes, Ours, setting, precision).result()
-            yield Row(f"Peak memory of a step in {precision}, against fp32", theirs, own, "GB")
+            ours = pool.submit(_peak_gigabytes, Ours, setting, precision).result()
+            yield Row(f"Peak memory of a step in {precision}, against fp32", theirs, ours, "GB")

@@ -41,13 +41,10 @@ def _boxes(count: int) -> list[list[float]]:
 
 
 def _dataset(folder: Path, images: int, boxes: int = 7, first: int = 0) -> Path:
-    """A COCO file, beside links to a few pictures."""
+    """Writes a COCO file and its images, which all differ."""
     numbers = range(first, first + images)
     for number in numbers:
-        if number < first + 50:
-            _photograph(SIZE, number).save(folder / f"{number}.jpg")
-        else:
-            (folder / f"{number}.jpg").hardlink_to(folder / f"{first + number % 50}.jpg")
+        _photograph(SIZE, number).save(folder / f"{number}.jpg")
     sides = {"width": SIZE[0], "height": SIZE[1]}
     content = {
         "images": [{"id": n, "file_name": f"{n}.jpg"} | sides for n in numbers],
@@ -91,7 +88,8 @@ def discover(folder: Path, count: int) -> Command:
 
 
 def pixels(folder: Path, count: int) -> Command:
-    _photograph((round((count * 1e6) ** 0.5) - 1,) * 2).save(folder / "large.jpg")
+    side = round((count * 1e6) ** 0.5) - 1  # just within the limit, at 120 megapixels
+    _photograph((side, side)).save(folder / "large.jpg")
     return _predict(folder)
 
 
@@ -120,6 +118,7 @@ def score(folder: Path, count: int) -> Command:
     return ["score.py", f"--benchmark={folder / 'data.yaml'}", results]
 
 
+# Each part writes an input of some size and returns its command. Its usual size and title follow.
 PARTS: dict[str, tuple[Callable[[Path, int], Command], int, str]] = {
     "open_world": (open_world, 400, "images, a task of one epoch"),
     "ood": (ood, 400, "images, an OOD run of one epoch"),
@@ -132,7 +131,7 @@ PARTS: dict[str, tuple[Callable[[Path, int], Command], int, str]] = {
 
 
 def measure(command: Command) -> tuple[float, float]:
-    """Seconds, and gigabytes."""
+    """Runs a command, and returns its time in seconds and its peak memory in gigabytes."""
     start, words = time.perf_counter(), [sys.executable, *map(str, command)]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     run = subprocess.Popen(
@@ -142,7 +141,8 @@ def measure(command: Command) -> tuple[float, float]:
     _, status, usage = os.wait4(run.pid, 0)
     if status:
         raise UserError(f"{command[0]} failed: {log[-500:]}")
-    return time.perf_counter() - start, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
+    per_gigabyte = 1e9 if sys.platform == "darwin" else 1e6  # Linux counts kilobytes
+    return time.perf_counter() - start, usage.ru_maxrss / per_gigabyte
 
 
 @one_line_errors()
@@ -159,7 +159,8 @@ def main() -> None:
             table.append([f"{usual:,} {title}"])
             for count in (usual, 10 * usual):
                 (folder := Path(scratch, f"{name}{count}")).mkdir()
-                table[-1].append("{:.0f} s, {:.1f} GB".format(*measure(prepare(folder, count))))
+                seconds, gigabytes = measure(prepare(folder, count))
+                table[-1].append(f"{seconds:.0f} s, {gigabytes:.1f} GB")
     print(markdown(table))
 
 

@@ -50,11 +50,10 @@ def main() -> None:
         setting = Setting(Path(folder), args.device, args.repeats, not args.default_allocator)
         for name in progress(args.parts, "timing"):
             for work, theirs, ours, unit in PARTS[name](setting):
-                table.append(
-                    [work, f"{theirs:.3g} {unit}", f"{ours:.3g} {unit}", f"{theirs / ours:.2f}x"]
-                )
+                ratio = f"{theirs / ours:.2f}x"
+                table.append([work, f"{theirs:.3g} {unit}", f"{ours:.3g} {unit}", ratio])
     cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-    where = torch.cuda.get_device_name() if Runtime(Machine(args.device)).on_gpu else cpu
+    where = torch.cuda.get_device_name() if Runtime(Machine(device=args.device)).on_gpu else cpu
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("torch", "torchvision", "transformers")
     )

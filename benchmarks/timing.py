@@ -16,6 +16,8 @@ TARGETS = 8  # in each image; COCO has about 7
 
 
 class Setting(NamedTuple):
+    """Every part of the benchmark runs under these conditions."""
+
     folder: Path  # for scratch files
     device: str
     repeats: int
@@ -23,6 +25,8 @@ class Setting(NamedTuple):
 
 
 class Row(NamedTuple):
+    """One row of the table compares a peer with oddspot."""
+
     work: str
     theirs: float
     ours: float
@@ -30,6 +34,7 @@ class Row(NamedTuple):
 
 
 def seconds(work: Callable[[], object]) -> float:
+    """Returns the wall-clock time of one call, including what it queued on a GPU."""
     start = time.perf_counter()
     work()
     if torch.cuda.is_initialized():
@@ -38,25 +43,25 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def in_turns(works: Sequence[Callable[[], object]], repeats: int) -> list[float]:
-    """Each one's median, after a round to warm up."""
+    """Returns each function's median time, with calls in turn after one round to warm up."""
     rounds = [[seconds(work) for work in works] for _ in range(repeats + 1)]
     return [median(times) for times in zip(*rounds[1:], strict=True)]
 
 
 def timed(work: str, works: Sequence[Callable[[], object]], repeats: int) -> Row:
+    """Returns the row for a peer's function and ours, which `works` holds in that order."""
     theirs, ours = in_turns(works, repeats)
     return Row(work, theirs, ours)
 
 
 def photographs(folder: Path, count: int, size: tuple[int, int] = (640, 480)) -> list[Sample]:
-    """JPEG files of about a photograph's weight, with random boxes."""
+    """Writes JPEG files of about a photograph's file size, and returns them with random boxes."""
     rng, samples = np.random.default_rng(0), []
     for number in range(count):
         path = folder / f"photograph{number}.jpg"
         coarse = rng.integers(0, 256, (size[1] // 4, size[0] // 4, 3), np.uint8)
         Image.fromarray(coarse).resize(size).save(path, quality=90)
         boxes = np.sort(rng.uniform(0, size, (TARGETS, 2, 2)), 1).reshape(-1, 4)
-        samples.append(
-            Sample(path.stem, path, size).with_objects(boxes, rng.integers(0, 20, TARGETS))
-        )
+        labels = rng.integers(0, 20, TARGETS)
+        samples.append(Sample(path.stem, path, size).with_objects(boxes, labels))
     return samples

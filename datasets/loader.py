@@ -20,20 +20,23 @@ from util.distributed import get_rank, world_size
 from util.images import read_image
 from util.structures import Array, Sample
 
-MOST_VIEWS = 1500  # of all images together, beyond the whole ones
 POOL = 40  # steps whose images are sorted by size together
 
 
 def collate(examples: Sequence[Example]) -> Batch:
-    sizes: Array = np.array([example.pixels.shape[1::-1] for example in examples])
+    """Returns the examples as one batch, padded to the largest image and the most boxes."""
+    sizes: Array = np.array([example.pixels.shape[1::-1] for example in examples])  # width, height
+    max_width, max_height = sizes.max(0)
     slots = max(len(example.labels) for example in examples)
-    images = np.zeros((len(examples), *sizes.max(0)[::-1], 3), np.uint8)
+    images = np.zeros((len(examples), max_height, max_width, 3), np.uint8)
     boxes = np.zeros((len(examples), slots, 4), np.float32)
     labels, valid = np.zeros(boxes.shape[:2], np.int64), np.zeros(boxes.shape[:2], bool)
-    for index, (pixels, own_boxes, own_labels) in enumerate(examples):
-        count = len(own_labels)
-        images[index, : pixels.shape[0], : pixels.shape[1]] = pixels
-        boxes[index, :count], labels[index, :count], valid[index, :count] = own_boxes, own_labels, 1
+    for index, example in enumerate(examples):
+        (height, width), count = example.pixels.shape[:2], len(example.labels)
+        images[index, :height, :width] = example.pixels
+        boxes[index, :count] = example.boxes
+        labels[index, :count] = example.labels
+        valid[index, :count] = True
     return Batch(
         torch.from_numpy(images),
         torch.from_numpy(sizes),
@@ -43,8 +46,10 @@ def collate(examples: Sequence[Example]) -> Batch:
 
 
 class BatchSpec(NamedTuple):
-    """All that loading one batch needs. A loader's workers are sent these, and so never touch, and
-    thereby copy, the list of all samples."""
+    """A loader's worker needs only this to load one batch.
+
+    It therefore never touches the list of all samples, which would copy that list's memory.
+    """
 
     images: Sequence[tuple[Sample, Augmentation]]
     loss_weight: float  # its share of the step's loss
@@ -52,7 +57,7 @@ class BatchSpec(NamedTuple):
 
 
 class TaggedImages(NamedTuple):
-    """A second source of training images, which have tags in place of true boxes."""
+    """This second source of training images has tags in place of true boxes."""
 
     samples: list[Sample]
     images: ImageConfig
@@ -75,6 +80,7 @@ def load_step(specs: Sequence[BatchSpec]) -> list[Batch]:
 
 
 def load_for_inference(config: ImageConfig, samples: Sequence[Sample]) -> Batch:
+    """Reads, resizes and collates the images, without augmentation."""
     return collate([for_inference(read_image(s.path, s.size), s, config) for s in samples])
 
 
@@ -84,15 +90,20 @@ def _epoch_order(seed: int, epoch: int, count: int) -> Array:
 
 
 def _by_shape(augmentation: Augmentation) -> tuple[float, ...]:
-    """Portraits and then landscapes, in bands of the short side, along which the long side rises
-    and falls in turn: neighbours then differ little in either."""
-    (short, long), band = sorted(augmentation.size), min(augmentation.size) // 32
-    side = 1 if augmentation.size[0] >= augmentation.size[1] else -1
-    return side * band, long if band % 2 else -long, short
+    """Returns a sort key under which neighbours differ little in width and height.
+
+    Portraits come before landscapes, in bands of the short side. The long side rises in one band
+    and falls in the next.
+    """
+    width, height = augmentation.size
+    short, long = sorted((width, height))
+    band = short // 32
+    orientation = 1 if width >= height else -1
+    return orientation * band, long if band % 2 else -long, short
 
 
 class GroupedBatchSampler:
-    """Which images each step has, and how they are framed. An epoch drops its last, partial step.
+    """Chooses each step's images and their augmentation. An epoch drops its last, partial step.
 
     Every image is augmented by itself, as in DETR. Steps are then formed from images that came out
     at about one size, which spares most of the padding.
@@ -109,12 +120,11 @@ class GroupedBatchSampler:
         self.samples, self.config, self.seed = samples, config, seed
         self.batch_size, self.device_batch = min(batch_size, len(samples)), device_batch
         self.per_epoch = len(samples) // self.batch_size
-        self.views = config.views and min(
-            config.views, max(config.whole_views, MOST_VIEWS // len(samples))
-        )
+        self.views = config.views_for(len(samples))
         self._pool = lru_cache(maxsize=4)(self._form_pool)  # loading runs ahead of training
 
     def _form_pool(self, epoch: int, first: int) -> list[list[tuple[Sample, Augmentation]]]:
+        """Returns the images of `POOL` steps of an epoch, from its step `first` on."""
         order, size = _epoch_order(self.seed, epoch, len(self.samples)), self.batch_size
         images = []
         for place in range(first * size, min(first + POOL, self.per_epoch) * size):
@@ -127,13 +137,17 @@ class GroupedBatchSampler:
         return [[images[row] for row in step] for step in steps]
 
     def images(self, step: int) -> list[tuple[Sample, Augmentation]]:
-        """Of all processes."""
+        """Returns the step's images on all processes, each with its augmentation."""
         epoch, position = divmod(step, self.per_epoch)
         return self._pool(epoch, position - position % POOL)[position % POOL]
 
+    def samples_of(self, step: int) -> list[Sample]:
+        """Returns the step's samples on all processes."""
+        return [sample for sample, _ in self.images(step)]
+
     def batch_specs(self, step: int) -> list[BatchSpec]:
-        """This process's batches."""
+        """Returns this process's batches of the step."""
         rows = np.array_split(np.arange(self.batch_size), world_size())[get_rank()]
-        mine = self.images(step)[rows[0] : rows[-1] + 1]
-        parts = (mine[at : at + self.device_batch] for at in range(0, len(mine), self.device_batch))
-        return [BatchSpec(part, len(part) / self.batch_size) for part in parts]
+        local, size = self.images(step)[rows[0] : rows[-1] + 1], self.device_batch
+        batches = (local[start : start + size] for start in range(0, len(local), size))
+        return [BatchSpec(batch, len(batch) / self.batch_size) for batch in batches]

@@ -24,7 +24,10 @@ RENAMES = (
 def convert_official(
     content: dict[str, Any], benchmark: str | None, task: int | None
 ) -> dict[str, Any]:
-    """Raises KeyError, ValueError and the like for a file of another kind."""
+    """Returns an official file's content in our format.
+
+    A file of another kind raises KeyError, ValueError or the like.
+    """
     weights = {}
     for key, value in content["model"].items():
         for pattern, replacement in RENAMES:

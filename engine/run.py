@@ -1,43 +1,54 @@
-"""A run: its settings, where it starts from, and the folder that holds its results."""
+"""A run: its settings, where it starts from, and how its results reach its folder."""
 
 import platform
 import shlex
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from filelock import FileLock, Timeout
 from PIL import Image
 from torch import nn
 
 from datasets.benchmark import list_digest
 from engine.checkpoint import FILE_NAME, C, Checkpoint, OptimizerState, open_checkpoint
+from engine.checks import check_images, image_digests
+from engine.config.open_world import Config
+from engine.identity import ConflictError, first_difference, with_file_contents
+from engine.run_folder import (
+    EVALUATION_RESULTS,
+    clear_for_training,
+    holds_training,
+    other_evaluation,
+    read_record,
+    reserve,
+    unused_folder,
+    write_record,
+)
+from engine.run_folder import Record as Record
+from engine.run_folder import locked as locked
 from engine.runtime import Runtime
 from evaluation.figures import plot_losses
 from evaluation.results import write_detections
 from oddspot import __version__
 from util.distributed import all_gather, barrier, broadcast, world_size
 from util.errors import UserError
-from util.files import digest, read_json, write_json
+from util.files import digest
+from util.outputs import RUN_NAMES
 from util.process import is_main_process, log
 from util.structures import ClassSplit, Detections, Sample, annotation_digest
 from util.tensorboard import TensorBoardLogger, read_losses
 
 T = TypeVar("T")
-Record = dict[str, Any]  # what metrics.json holds
-
-FORMAT = 1  # of config.json and metrics.json, and so of the folder
-PARTIAL = ".*.partial"  # what a killed write leaves
-OWN_FOLDERS = ("stage*", "figures", "eval-*", "drawn", "frames")  # any other may be another run's
 
 
 def once(path: Path, make: Callable[[], T], write: Callable[[Path, T], None]) -> Path:
-    """Returns `path` once it exists. If it is missing, all processes call `make`, and the main
-    one writes the result. This is how a stage is skipped when a run resumes."""
+    """Returns `path` once it exists, which is how a stage is skipped when a run resumes.
+
+    If it is missing, all processes call `make`, and the main one writes the result.
+    """
     if not _exists(path):
         result = make()
         if is_main_process():
@@ -48,7 +59,7 @@ def once(path: Path, make: Callable[[], T], write: Callable[[Path, T], None]) ->
 
 @dataclass(frozen=True)
 class Run(Generic[C]):
-    """What every stage needs. It holds no model, and calls no stage."""
+    """Every stage takes this. It holds no model, and calls no stage."""
 
     config: C
     flags: dict[str, Any]  # as typed; the next task inherits them
@@ -56,29 +67,35 @@ class Run(Generic[C]):
     runtime: Runtime
     folder: Path
 
-    def claim(self, identity: dict[str, Any]) -> Checkpoint[C] | None:
+    def claim(self, identity: Record, samples: Sequence[Sample] = ()) -> Checkpoint[C] | None:
         """Records what this folder's run is, and returns its checkpoint if it is already trained.
-        Raises if the folder holds work on a run with another identity."""
+
+        `identity` is all that decides the weights, besides `start` and the pixels of the training
+        images `samples`, which are checked here. Raises if the folder holds work on another run.
+        """
         folder, path = self.folder, self.folder / "config.json"
-        identity = identity | {"starting_weights": self.start and self.start.digest}
-        results = FILE_NAME, "stages", "stage1", "stage2", "pseudo_labels.json"
-        if is_main_process() and not any((folder / name).exists() for name in results):
-            _start_afresh(folder, identity)
+        digests = image_digests(samples)
+        identity = broadcast(with_file_contents(identity) if is_main_process() else {})
+        identity["training_images"] = digest(digests)
+        identity["starting_weights"] = self.start and self.start.digest
+        if not _exists(folder / FILE_NAME):
+            reserve(folder, RUN_NAMES)
+        if is_main_process() and not holds_training(folder):
+            clear_for_training(folder)
+            write_record(path, identity)
         if not _exists(path):
             raise UserError(f"{folder} holds a run but no config.json; choose another --output")
         if not all(all_gather(path.exists())):
             raise UserError(f"some nodes cannot see {folder}; put --output on a shared file system")
         stored = read_record(path)
-        for name, value in identity.items():
-            if stored.get(name) != value:
-                raise UserError(
-                    f"{folder} holds a run with {name.replace('_', '-')} {stored.get(name)}, not "
-                    f"{value}; repeat its flags, or choose another --output"
-                )
+        if difference := first_difference(stored, identity, self.config):
+            raise ConflictError(self._conflict_message(difference), difference, stored)
         if done := self.finished(folder / FILE_NAME):
             log(f"{folder} is already trained")
             self._remove_resume_files()
-        return done
+            return done
+        check_images(samples, digests)
+        return None
 
     def finished(self, path: Path) -> Checkpoint[C] | None:
         """Returns the checkpoint that `finish` wrote to `path`, if it has."""
@@ -97,8 +114,10 @@ class Run(Generic[C]):
         provenance: Mapping[str, Any] | None = None,
         path: Path | None = None,
     ) -> Checkpoint[C]:
-        """Saves the checkpoint, and returns it to every process as it was saved. `samples` are
-        the training images. `path` is for a stage that is not the run's last."""
+        """Saves the checkpoint, and returns it to every process as it was saved.
+
+        `samples` are the training images. `path` is for a stage that is not the run's last.
+        """
         training = asdict(self.config.run) | {
             "backbone_weights": self.config.model.backbone_weights,
             "total_batch": min(batch_size, len(samples)),
@@ -108,6 +127,8 @@ class Run(Generic[C]):
             "list_digest": list_digest(samples),
             "versions": versions(),
         }
+        replayed = [sample for sample in exemplars or [] if sample.path.exists()]
+        trained_before = self.start.trained_images if self.start else frozenset()
         checkpoint = Checkpoint(
             path=path or self.folder / FILE_NAME,
             config=self.config,
@@ -115,9 +136,10 @@ class Run(Generic[C]):
             classes=classes,
             task=task,
             weights=model.state_dict(),
-            optimizer_state=optimizer_state or {},
+            optimizer_state=optimizer_state or OptimizerState(),
             exemplars=exemplars,
             provenance=training | dict(provenance or {}),
+            trained_images=trained_before.union(image_digests(samples + replayed)),
         )
         if is_main_process():
             checkpoint.save()
@@ -145,20 +167,22 @@ class Run(Generic[C]):
         )
         run = replace(self, runtime=runtime, folder=self._results_folder(checkpoint, key))
 
+        def make() -> T:
+            reserve(self.folder, [*EVALUATION_RESULTS, "eval-????????"])
+            return detect(run)
+
         def write(path: Path, detected: T) -> None:
-            record: Record = {"format": FORMAT, "method": checkpoint.config.model.method}
-            record |= measure(run, detected)
-            record["evaluation"] = record.get("evaluation", {}) | {
+            record: Record = {"method": checkpoint.config.model.method, **measure(run, detected)}
+            settings = {
                 "key": key,
                 "short_side": images.short_side,
                 "precision": runtime.precision,
                 "versions": versions(),
             }
-            record["training"] = checkpoint.provenance
-            write_json(path, record, indent=1)  # last, since it vouches for the other files
+            record["evaluation"] = record.get("evaluation", {}) | settings
+            write_record(path, record | {"training": checkpoint.provenance})
 
-        path = once(run.folder / "metrics.json", lambda: detect(run), write)
-        return read_record(path), run.folder
+        return read_record(once(run.folder / "metrics.json", make, write)), run.folder
 
     def _results_folder(self, checkpoint: Checkpoint[C], key: str) -> Path:
         """Returns the run's folder for its first evaluation, and one inside it for any other."""
@@ -169,6 +193,16 @@ class Run(Generic[C]):
             trained_here = checkpoint.path.resolve().parent == folder.resolve()
             fits = trained_here or not (folder / "config.json").exists()
         return broadcast(folder if fits else other_evaluation(folder, key))
+
+    def _conflict_message(self, difference: str) -> str:
+        output = self.folder.parent if isinstance(self.config, Config) else self.folder
+        flags = ["--output", str(unused_folder(output))]
+        if self.start:
+            flags += ["--checkpoint", str(self.start.path)]
+        return (
+            f"{self.folder} holds a run with {difference}; repeat that run's flags and inputs, "
+            f"delete it, or add `{shlex.join(flags)}` to keep both"
+        )
 
     def _remove_resume_files(self) -> None:
         if is_main_process():
@@ -182,8 +216,11 @@ def write_outputs(
     scalars: Mapping[str, Any],
     step: int,
 ) -> None:
-    """Writes what every evaluation leaves: `detections` by file name, the plot of the losses, and
-    for TensorBoard the `images` and those of the `scalars` that are numbers."""
+    """Writes what every evaluation leaves, besides its metrics and its own figures.
+
+    That is `detections` by file name, the plot of the losses, and for TensorBoard the `images` and
+    those of the `scalars` that are numbers.
+    """
     for name, (samples, found) in detections.items():
         pairs = zip(samples, found, strict=True)
         write_detections(folder / name, ((s.id, s.path.name, boxes) for s, boxes in pairs))
@@ -195,66 +232,23 @@ def write_outputs(
         logger.scalars({k: v for k, v in scalars.items() if isinstance(v, int | float)}, step)
 
 
-def images_key(samples: list[Sample]) -> tuple[str, str]:
-    """Returns a key that changes with the annotations and the image files, wherever they lie."""
-    return annotation_digest(samples), digest(sample.path.stat().st_size for sample in samples)
-
-
-def _exists(path: Path) -> bool:
-    """Returns the main process's answer, so that all processes take the same branch."""
-    return broadcast(is_main_process() and path.exists())
-
-
-def read_record(path: Path) -> dict[str, Any]:
-    record = read_json(path)
-    if not isinstance(record, dict) or record.get("format") != FORMAT:
-        raise UserError(f"{path} is not from this version of oddspot; choose another --output")
-    return record
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """The system frees the lock when its holder dies, so a killed run never blocks the next."""
-    with ExitStack() as stack:
-        free = True
-        if is_main_process():
-            folder.mkdir(parents=True, exist_ok=True)
-            try:
-                stack.enter_context(FileLock(folder / ".lock", timeout=0))
-                own = [part for name in OWN_FOLDERS for part in folder.glob(f"{name}/**/{PARTIAL}")]
-                for partial in (*folder.glob(PARTIAL), *own):
-                    partial.unlink()
-            except Timeout:
-                free = False
-        if not broadcast(free):
-            raise UserError(
-                f"another run is using {folder}; wait for it, or choose another --output"
-            )
-        yield
-
-
-def other_evaluation(folder: Path, key: str) -> Path:
-    return folder / f"eval-{key[:8]}"
+def images_key(samples: Sequence[Sample]) -> tuple[str, str]:
+    """Returns a key that changes with the annotations and the images, wherever they lie."""
+    return annotation_digest(samples), digest(image_digests(samples))
 
 
 def versions() -> dict[str, str]:
+    """Returns the versions of oddspot, Python and the libraries that results depend on."""
     libraries = {name: version(name) for name in ("torch", "torchvision", "numpy", "pillow")}
     return {"oddspot": __version__, "python": platform.python_version()} | libraries
 
 
 def log_locations(folder: Path) -> None:
-    log(f"Results: {folder}    Pictures: {folder / 'figures'}")
+    """Prints where an evaluation's results, figures and curves are."""
+    log(f"Results: {folder}    Figures: {folder / 'figures'}")
     log(f"Curves: tensorboard --logdir {shlex.quote(str(folder / 'tensorboard'))}")
 
 
-def _start_afresh(folder: Path, identity: dict[str, Any]) -> None:
-    if (folder / "metrics.json").exists():  # of some other checkpoint: it makes way, and is kept
-        aside = other_evaluation(folder, read_record(folder / "metrics.json")["evaluation"]["key"])
-        aside.mkdir(exist_ok=True)
-        detections = [path.name for path in folder.glob("detections*.json")]
-        for name in ("figures", "tensorboard", *detections, "metrics.json"):
-            if (folder / name).exists():
-                (folder / name).replace(aside / name)
-    for name in ("exemplars.txt", "class_vectors.npz"):
-        (folder / name).unlink(missing_ok=True)
-    write_json(folder / "config.json", {"format": FORMAT} | identity, indent=1)
+def _exists(path: Path) -> bool:
+    """Returns the main process's answer, so that all processes take the same branch."""
+    return broadcast(is_main_process() and path.exists())

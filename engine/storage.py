@@ -15,6 +15,7 @@ FORMAT = 1  # of checkpoints, and of the files that a stage resumes from
 
 
 def save(path: Path, content: dict[str, Any]) -> None:
+    """Writes tensors and plain values to `path`, with the number of their format."""
     buffer = io.BytesIO()  # torch.save would hide a full disk behind an error of its own
     torch.save({"format": FORMAT} | content, buffer)
     with atomic_write(path) as file:
@@ -22,6 +23,7 @@ def save(path: Path, content: dict[str, Any]) -> None:
 
 
 def load(path: Path) -> dict[str, Any]:
+    """Reads what `save` wrote, or an official checkpoint, onto the CPU."""
     if not path.is_file():
         raise UserError(f"{path} does not exist; check the path")
     try:

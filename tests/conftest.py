@@ -153,6 +153,15 @@ def shallow_dinov2(monkeypatch):
 
 
 @pytest.fixture
+def no_figures(monkeypatch):
+    """Skips an open-world evaluation's figures, which take most of a small run's time."""
+    monkeypatch.setattr("engine.run.plot_losses", lambda *_: None)
+    monkeypatch.setattr("engine.open_world.evaluate.plot_class_report", lambda *_: None)
+    blank = Image.new("RGB", (1, 1))
+    monkeypatch.setattr("engine.open_world.evaluate._draw_figures", lambda *_: blank)
+
+
+@pytest.fixture
 def run_copy(trained, tmp_path):
     return Path(shutil.copytree(trained, tmp_path / "run"))
 
@@ -170,6 +179,23 @@ def voc_xml(objects, size=(64, 48)):
 def write_noise(path, rng, size=(64, 48)):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(rng.integers(0, 255, (size[1], size[0], 3), np.uint8)).save(path)
+
+
+def write_dataset(folder, names, count=3, seed=0, suffix="png"):
+    """A COCO file of noise images `1.png` and so on, which each have a box of every class."""
+    rng, numbers = np.random.default_rng([seed, 1]), range(1, count + 1)
+    for number in numbers:
+        write_noise(folder / f"{number}.{suffix}", rng)
+    images = [{"id": n, "file_name": f"{n}.{suffix}", "width": 64, "height": 48} for n in numbers]
+    annotations = [
+        {"image_id": number, "category_id": label + 1, "bbox": [4 + 20 * label, 4, 18, 36]}
+        for number in numbers
+        for label in range(len(names))
+    ]
+    categories = [{"id": label + 1, "name": name} for label, name in enumerate(names)]
+    content = {"images": images, "annotations": annotations, "categories": categories}
+    (folder / "objects.json").write_text(json.dumps(content))
+    return folder / "objects.json"
 
 
 @pytest.fixture

@@ -19,7 +19,6 @@ from datasets.formats.voc import read_voc
 from datasets.scenes.cache import CLASSES, read_scenes
 from engine.checks import check_images
 from engine.infer import infer
-from engine.run import locked
 from evaluation.open_world import evaluate
 from evaluation.results import read_detections, write_detections
 from evaluation.staged import incremental_metrics
@@ -36,6 +35,8 @@ from tests.conftest import (
 from util.errors import UserError, one_line_errors
 from util.files import read_json, read_lines
 from util.structures import Detections, Sample
+
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 def test_parsed_annotations_are_cached_until_the_file_changes(downloads, tmp_path, monkeypatch):
@@ -116,17 +117,7 @@ def test_a_run_is_not_reused_for_other_pseudo_labels(tmp_path, capsys):
     file.write_text(json.dumps({"annotations": boxes}))
     open_world(*flags)
     file.write_text(file.read_text().replace("0.9", "0.8"))
-    assert "pseudo-label-digest" in error_of(capsys, main_open_world.main, *flags)
-
-
-def test_a_run_clears_its_own_cut_files_and_no_other_runs(tmp_path):
-    own = [tmp_path / ".a.1.partial", tmp_path / "drawn/b/.c.1.partial"]
-    others = [tmp_path / "task1/.a.1.partial", tmp_path / "vos/stages/.a.1.partial"]
-    for path in own + others:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-    with locked(tmp_path):
-        assert sorted(tmp_path.rglob("*.partial")) == others
+    assert "file of --pseudo-labels" in error_of(capsys, main_open_world.main, *flags)
 
 
 def test_ctrl_c_gives_one_line(capsys):

@@ -26,13 +26,13 @@ def plane_depth(width=64, height=48):
     return -3 / (rays @ NORMAL)
 
 
-def pictures(tmp_path, **flags):
+def map_of(tmp_path, **flags):
     if not (tmp_path / "a.jpg").exists():
         write_noise(tmp_path / "a.jpg", np.random.default_rng(0))
     config = make_config({"benchmark": "mowod"} | flags, 1)
     samples = [Sample("a", tmp_path / "a.jpg", (64, 48))]
-    (picture,) = maps.cue_images(samples, config, Runtime(Machine("cpu")))
-    return np.asarray(read_image(picture.path))
+    (sample,) = maps.cue_images(samples, config, Runtime(Machine(device="cpu")))
+    return np.asarray(read_image(sample.path))
 
 
 def test_normals_are_exact_on_a_plane_and_face_the_camera_without_a_reading():
@@ -46,16 +46,21 @@ def test_a_folder_of_maps(tmp_path):
     folder = tmp_path / "maps"
     folder.mkdir()
     with pytest.raises(UserError, match="no map for 1 images, such as a"):
-        pictures(tmp_path, geometry=str(folder))
+        map_of(tmp_path, geometry=str(folder))
     Image.fromarray((10000 * plane_depth()).astype(np.uint16)).save(folder / "a.PNG")
-    assert pictures(tmp_path, geometry=str(folder))[20, 20] == pytest.approx(
+    assert map_of(tmp_path, geometry=str(folder))[20, 20] == pytest.approx(
         127.5 * (NORMAL + 1), abs=3
     )
     Image.new("RGB", (64, 48), (1, 2, 3)).save(folder / "a.PNG")
-    assert pictures(tmp_path, geometry=str(folder))[20, 20].tolist() == [1, 2, 3]
+    assert map_of(tmp_path, geometry=str(folder))[20, 20].tolist() == [1, 2, 3]
+    write_noise(folder / "depth/a.png", np.random.default_rng(0))
+    with pytest.raises(UserError, match="could both be the map of a"):
+        map_of(tmp_path, geometry=str(folder))
 
 
-def test_a_transformers_depth_model_runs_once(tmp_path, monkeypatch):
+def test_a_transformers_depth_model_runs_once_for_each_image_wherever_it_lies(
+    tmp_path, monkeypatch
+):
     from transformers import (
         DepthAnythingConfig,
         DepthAnythingForDepthEstimation,
@@ -74,10 +79,11 @@ def test_a_transformers_depth_model_runs_once(tmp_path, monkeypatch):
     torch.manual_seed(0)
     DepthAnythingForDepthEstimation(config).save_pretrained(tmp_path / "model")
     DPTImageProcessor(size={"height": 56, "width": 56}).save_pretrained(tmp_path / "model")
-    first = pictures(tmp_path, geometry=str(tmp_path / "model"))
+    first = map_of(tmp_path, geometry=str(tmp_path / "model"))
     assert first.shape == (48, 64, 3) and first.std((0, 1)).min() > 5
     monkeypatch.setattr(maps, "load_estimator", None)
-    assert np.array_equal(first, pictures(tmp_path, geometry=str(tmp_path / "model")))
+    tmp_path = tmp_path.rename(tmp_path.with_name("moved"))  # the image and the model
+    assert np.array_equal(first, map_of(tmp_path, geometry=str(tmp_path / "model")))
 
 
 def test_omnidatas_padding_is_cut_off_and_its_overshoot_clamped():

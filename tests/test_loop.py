@@ -1,4 +1,4 @@
-"""Video, discovery, its page in a browser, and teaching."""
+"""Teaching, and the tutorial's loop from training through discovery to teaching."""
 
 import json
 import re
@@ -16,13 +16,42 @@ from engine.build import build_model
 from engine.checkpoint import load_checkpoint
 from engine.open_world import teach
 from engine.open_world.new_classes import expand_class_heads
-from tests.conftest import ROOT, error_of, open_world, read, same_weights, stamps
-from tests.test_own_datasets import write_coco, write_voc
+from tests.conftest import (
+    ROOT,
+    error_of,
+    open_world,
+    read,
+    same_weights,
+    stamps,
+    voc_xml,
+    write_dataset,
+    write_noise,
+)
 from util.structures import ClassSplit, Detections, Sample
+
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 def lesson(folder, name):
-    return write_coco(folder / "a.json", dict.fromkeys("abc", [(name, (4, 4, 40, 40))]), {name: 3})
+    return write_dataset(folder, [name], seed=ord(name[0]))
+
+
+@pytest.fixture
+def stages(monkeypatch):
+    """Returns the samples of each training stage. Every detector is sure of the same two boxes."""
+
+    def confident(found, model, scoring):
+        boxes, labels = np.array([[44.0, 2, 62, 30], [24, 2, 42, 30]]), [4, model.known - 1]
+        return Detections(boxes, np.ones(2), np.array(labels), found.classes)
+
+    def spy(model, samples, schedule, run, stage, **options):
+        seen[stage] = samples
+        return fit(model, samples, schedule, run, stage, **options)
+
+    seen, fit = {}, teach.fit
+    monkeypatch.setattr(teach, "postprocess", confident)
+    monkeypatch.setattr(teach, "fit", spy)
+    return seen
 
 
 def test_teaching_twice_grows_the_classes_and_leaves_earlier_runs_alone(run_copy, tmp_path, capsys):
@@ -35,36 +64,59 @@ def test_teaching_twice_grows_the_classes_and_leaves_earlier_runs_alone(run_copy
     assert oddspot.load(start).names == (*CLASSES.names[:6], "bolt", "ring")
     by_class = read(start / "metrics.json")["ap_per_class"]
     assert by_class["bolt"] is None and by_class["ring"] is not None  # scenes shows only rings
-    folders = {sample.path.parent.name for sample in load_checkpoint(start).exemplars}
-    assert folders == {"images", "bolt", "ring"}
-    assert "knows every class" in error_of(capsys, main_open_world.main, *flags[:3], start)
+    lessons = {sample.id[:5] for sample in load_checkpoint(start).exemplars}
+    assert lessons == {"train", "task2", "task3"}
     flags = ["--task=3", "--checkpoint", tmp_path / "taught/task2", "--output", tmp_path / "next"]
     assert "knows other classes" in error_of(capsys, main_open_world.main, *flags)
 
 
-def test_known_objects_are_labelled_in_the_lesson_and_an_interruption_changes_nothing(
-    trained, tmp_path, monkeypatch
+def test_known_objects_are_labelled_and_an_interruption_and_a_move_change_nothing(
+    trained, tmp_path, monkeypatch, stages
 ):
-    def confident(found, model, scoring):
-        return Detections(np.array([[44.0, 2, 62, 30]]), np.ones(1), np.array([4]), found.classes)
-
-    def spy(model, samples, schedule, run, stage, **options):
-        seen.setdefault(stage, samples)
-        if stage == "replay" and stops and stops.pop():
+    def stop_at_replay(model, samples, schedule, run, stage, **options):
+        if stage == "replay":
             raise KeyboardInterrupt
         return fit(model, samples, schedule, run, stage, **options)
 
-    seen, fit, stops = {}, teach.fit, [True, False]
-    monkeypatch.setattr(teach, "postprocess", confident)
-    monkeypatch.setattr(teach, "fit", spy)
-    flags = ["--teach", lesson(tmp_path, "bolt"), "--checkpoint", trained / "task1", "--output"]
-    open_world(*flags, tmp_path / "whole")
-    assert [sample.labels.tolist() for sample in seen["train"]] == [[6, 4]] * 3
-    assert len(seen["replay"]) == 3 + len(load_checkpoint(trained / "task1").exemplars)
-    with pytest.raises(SystemExit, match="130"):
-        open_world(*flags, tmp_path / "broken")
-    open_world(*flags, tmp_path / "broken")
+    flags = ["--checkpoint", trained / "task1", "--teach", lesson(tmp_path / "a", "bolt")]
+    open_world(*flags, "--output", tmp_path / "whole")
+    assert [sample.labels.tolist() for sample in stages["train"]] == [[6, 4, 5]] * 3
+    assert len(stages["replay"]) == 3 + len(load_checkpoint(trained / "task1").exemplars)
+    fit = teach.fit
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(teach, "fit", stop_at_replay)
+        open_world(*flags, "--output", tmp_path / "broken")
+    flags[-1] = (tmp_path / "a").rename(tmp_path / "b") / "objects.json"
+    open_world(*flags, "--output", tmp_path / "broken")
     assert same_weights(tmp_path / "whole/task2", tmp_path / "broken/task2")
+
+
+def test_a_rejected_crop_is_never_labelled_by_the_detector(trained, tmp_path, stages):
+    content = read(path := lesson(tmp_path, "bolt"))
+    content["annotations"].pop()  # image 3 is there for its rejected crop alone
+    content["rejected"] = [
+        {"image_id": 1, "bbox": [45, 2, 17, 27]},
+        {"image_id": 3, "bbox": [24, 3, 18, 27]},
+    ]
+    path.write_text(json.dumps(content))
+    open_world("--teach", path, "--checkpoint", trained / "task1", "--output", tmp_path / "run")
+    assert [sample.labels.tolist() for sample in stages["train"]] == [[6, 5], [6, 4, 5]]
+    assert [sample.labels.tolist() for sample in stages["replay"][:3]] == [[6, 5], [6, 4, 5], [4]]
+
+
+def test_a_lesson_may_hold_only_known_classes_and_repeat_an_exemplar(trained, tmp_path, stages):
+    start = load_checkpoint(trained / "task1")
+    content, exemplar = read(path := lesson(tmp_path, "Cube")), start.exemplars[0]
+    shutil.copy(exemplar.path, tmp_path / "1.png")
+    content["images"][0] |= {"width": 96, "height": 96}
+    path.write_text(json.dumps(content))
+    open_world("--teach", path, "--checkpoint", start.path, "--output", tmp_path / "run")
+    taught = load_checkpoint(tmp_path / "run/task2")
+    assert taught.classes.names == CLASSES.names[:6] and taught.digest != start.digest
+    assert all(sample.labels[0] == CLASSES.names.index("cube") for sample in stages["train"])
+    assert stages["train"][0].id == exemplar.id
+    assert len(stages["replay"]) == len(taught.exemplars) == len(start.exemplars) + 2
+    assert read(tmp_path / "run/task2/metrics.json")["map_both"] is not None
 
 
 def test_test_images_are_never_taught_and_one_lesson_without_replay_loses_no_exemplar(
@@ -72,7 +124,8 @@ def test_test_images_are_never_taught_and_one_lesson_without_replay_loses_no_exe
 ):
     start, path = load_checkpoint(run_copy / "task2"), lesson(tmp_path, "bolt")
     content = read(path)
-    content["images"][0]["file_name"] = str(read_scenes("test", 1)[0].path)
+    shutil.copy(read_scenes("test", 20)[-1].path, tmp_path / "1.png")  # beyond --max-images
+    content["images"][0] |= {"width": 96, "height": 96}
     path.write_text(json.dumps(content))
     open_world("--teach", path, "--checkpoint", start.path, "--no-replay")
     taught = load_checkpoint(run_copy / "task3")
@@ -107,7 +160,11 @@ def test_the_tutorials_commands(tmp_path, monkeypatch):
     text = (ROOT / "docs/tutorial.md").read_text()
     monkeypatch.chdir(tmp_path)
     boxes = [("rbc", (2, 2, 30, 30)), ("platelets", (40, 2, 60, 20)), ("wbc", (30, 22, 60, 46))]
-    write_voc(tmp_path / "BCCD", dict.fromkeys("abcde", boxes))
+    rng = np.random.default_rng(0)
+    (tmp_path / "BCCD/Annotations").mkdir(parents=True)
+    for stem in "abcde":
+        write_noise(tmp_path / f"BCCD/JPEGImages/{stem}.JPG", rng)
+        (tmp_path / f"BCCD/Annotations/{stem}.xml").write_text(voc_xml(boxes))
     (tmp_path / "cells.yaml").write_text(re.search(r"```yaml\n(.*?)```", text, re.S)[1])
     small = {
         "main_open_world.py": ["--preset=tiny", "--short-side=48", "--max-steps=2", "--cue=none"],

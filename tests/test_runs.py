@@ -41,10 +41,12 @@ from tests.conftest import (
     stamps,
     voc_xml,
     weights_of,
+    write_dataset,
     write_noise,
 )
-from tests.test_own_datasets import write_coco
 from util.tensorboard import read_losses
+
+pytestmark = pytest.mark.usefixtures("no_figures")  # `trained` has them
 
 SCENES = ["--benchmark", "scenes", *QUICK]
 
@@ -445,7 +447,7 @@ def test_the_papers_schedule():
         ]
         assert factors == [1] * 17 + [0.1] * (epochs - 17)
     shorter = make_config({"benchmark": "mowod", "epochs": 3}, 2)
-    assert shorter.train_replay == Schedule(3, lr_drops=(1.5,))
+    assert shorter.train_replay == Schedule(epochs=3, lr_drops=(1.5,))
     slower = make_config({"benchmark": "mowod", "lr": 1e-4, "batch_size": 4}, 2)
     rates = slower.train_later.lr, slower.train_replay.lr, slower.train_proposals.lr
     assert rates == pytest.approx((1e-5, 1e-4, 0.005))
@@ -472,7 +474,7 @@ def test_a_folder_of_official_files_is_evaluated_and_taught(official_file, downl
     assert (evaluation["scoring"], evaluation["threshold"]) == ("paper", pytest.approx(0.522))
     open_world("--checkpoint", official_file, *flags, "--cue=none", "--max-steps=1")
     assert len((tmp_path / "task2/exemplars.txt").read_text().split()) == 4
-    lesson = write_coco(tmp_path / "lesson/a.json", {"a": [("bolt", (4, 6, 36, 30))]}, {"bolt": 1})
+    lesson = write_dataset(tmp_path / "lesson", ["bolt"], count=1)
     flags += ["--output", tmp_path / "taught", "--max-steps=1"]
     open_world("--checkpoint", official_file, "--teach", lesson, *flags)
     assert len(load_checkpoint(tmp_path / "taught/task2").exemplars) == 3

@@ -48,7 +48,7 @@ class Batch(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Where a stage stands."""
+    """This tells a method how far its stage has come."""
 
     number: int = 0
     progress: float = 0.0  # the share of its steps that are done

@@ -1,4 +1,4 @@
-"""Rank, device and collectives. The same calls work in one process."""
+"""Ranks and collective operations. The same calls work in one process."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,7 @@ def get_rank() -> int:
 
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
-    """Join the processes that torchrun started, if it started several."""
+    """Joins the processes that torchrun started, if it started several."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
         return
@@ -33,7 +33,7 @@ def process_group(device: torch.device) -> Iterator[None]:
         torch.set_num_threads(cores_per_process())
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        timeout=timedelta(hours=2),  # others wait while the first process writes large files
+        timeout=timedelta(hours=2),  # others wait while the main process writes large files
         device_id=device if device.type == "cuda" else None,
     )
     yield
@@ -47,13 +47,14 @@ def barrier() -> None:
 
 
 def all_reduce(tensor: Tensor, operation: Literal["sum", "min", "max"] = "sum") -> Tensor:
-    """Combine over the processes, in place."""
+    """Combines the tensor over the processes, in place, and returns it."""
     if world_size() > 1:
         dist.all_reduce(tensor, getattr(dist.ReduceOp, operation.upper()))
     return tensor
 
 
 def all_gather(value: T) -> list[T]:
+    """Returns every process's value, in order of rank."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
@@ -62,7 +63,7 @@ def all_gather(value: T) -> list[T]:
 
 
 def broadcast(value: T) -> T:
-    """The first process's value: for decisions that depend on a clock or on files."""
+    """Returns the main process's value, for decisions that depend on a clock or on files."""
     values = [value]
     if world_size() > 1:
         dist.broadcast_object_list(values)
@@ -70,12 +71,12 @@ def broadcast(value: T) -> T:
 
 
 def get_shard(items: Sequence[T]) -> Sequence[T]:
-    """Uneven shards, never padded ones, so that each item is done exactly once."""
+    """Returns this process's items. Shards are never padded, so each item is done exactly once."""
     return items[get_rank() :: world_size()]
 
 
 def join_shards(shard: list[T]) -> list[T]:
-    """Undo `my_shard`: every process's results, in the original order."""
+    """Returns every process's results for its `get_shard`, in the order of the items."""
     shards = all_gather(shard)
     joined: list[Any] = [None] * sum(map(len, shards))
     for index, part in enumerate(shards):

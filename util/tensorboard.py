@@ -1,4 +1,4 @@
-"""TensorBoard: one run for each stage of a task, written by the first process."""
+"""TensorBoard: one run for each stage of a task, written by the main process."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +13,8 @@ from util.process import is_main_process
 
 
 class TensorBoardLogger:
+    """Writes one stage's scalars and images. On other processes than the main one it is idle."""
+
     def __init__(self, folder: Path, stage: str, steps_done: int = 0) -> None:
         """Hides the points that an interrupted run wrote after `steps_done`."""
         self.writer: Any = None
@@ -27,8 +29,9 @@ class TensorBoardLogger:
             self.writer.close()
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
-        for name, value in values.items() if self.writer else ():
-            self.writer.add_scalar(name, value, step)
+        if self.writer:
+            for name, value in values.items():
+                self.writer.add_scalar(name, value, step)
 
     def image(self, name: str, image: Image.Image, step: int) -> None:
         if self.writer:
@@ -40,16 +43,15 @@ class TensorBoardLogger:
 
 
 def read_losses(folder: Path) -> dict[str, dict[str, list[tuple[int, float]]]]:
-    """Each training stage's curves, by the name of the loss."""
-    curves = {}
+    """Returns the (step, value) points of each loss in each training stage of a run."""
+    curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
     for stage in ("proposals", "train", "replay", "stage1", "stage2", "stage3"):
-        if (run := folder / "tensorboard" / stage).is_dir():
-            events = EventAccumulator(str(run), size_guidance={"scalars": 0}).Reload()
-            curves[stage] = {
-                tag.removeprefix("loss/"): sorted(
-                    {e.step: e.value for e in events.Scalars(tag)}.items()
-                )
-                for tag in events.Tags()["scalars"]
-                if tag.startswith("loss/")
-            }
+        if not (path := folder / "tensorboard" / stage).is_dir():
+            continue
+        events = EventAccumulator(str(path), size_guidance={"scalars": 0}).Reload()  # 0 keeps all
+        curves[stage] = {}
+        for tag in events.Tags()["scalars"]:
+            if tag.startswith("loss/"):
+                by_step = {event.step: event.value for event in events.Scalars(tag)}
+                curves[stage][tag.removeprefix("loss/")] = sorted(by_step.items())
     return curves

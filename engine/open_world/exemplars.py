@@ -1,6 +1,6 @@
 """Exemplar selection: the images of each new class's easiest and hardest objects."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -14,51 +14,63 @@ from util.batch import Batch
 from util.structures import Array, Sample
 
 
-def object_scores(model: DeformableDETR, batch: Batch) -> Array:
-    """(B, T): each target's score for its own class, at the query matched to it; else NaN."""
-    outputs = model.last_layer(batch)
-    assigned, confidence = model.assign(outputs, batch).cpu().numpy(), model.confidence(outputs)
-    labels = batch.targets.labels.clamp(max=model.known).cpu().numpy()
-    images, queries = np.nonzero(assigned >= 0)
-    targets = assigned[images, queries]
-    scores = np.full(labels.shape, np.nan)
-    scores[images, targets] = confidence.cpu().numpy()[images, queries, labels[images, targets]]
-    return scores
-
-
-def extremes(
-    samples: Sequence[Sample], scores: Sequence[Array], labels: range, count: int
-) -> list[str]:
-    """The images of each class's `count` lowest-scoring objects and `count` highest."""
-    images = np.repeat(np.arange(len(samples)), [len(sample.labels) for sample in samples])
-    all_labels = np.concatenate([sample.labels for sample in samples])
-    all_scores = np.concatenate(scores)
-    chosen: set[int] = set()
-    for label in labels:
-        rows = np.flatnonzero((all_labels == label) & ~np.isnan(all_scores))
-        ranked = images[rows[np.argsort(all_scores[rows], kind="stable")]].tolist()
-        chosen.update(ranked[:count], ranked[-count:])
-    return [samples[index].id for index in sorted(chosen)]
-
-
 def select_exemplars(
-    run: Run[Config], model: DeformableDETR, samples: list[Sample], earlier: list[str], task: int
+    run: Run[Config],
+    model: DeformableDETR,
+    samples: list[Sample],
+    labels: Iterable[int],
+    earlier: list[str],
+    task: int,
 ) -> list[str]:
-    """The replay list after a task, from its unaugmented training images and the last list."""
+    """Returns the ids on the replay list after a task.
+
+    The list is the `earlier` one and the exemplars of the classes `labels` among the task's
+    training images `samples`, cut at random to the task's cap.
+    """
+    config = run.config.replay
 
     def score(batch: Batch, group: Sequence[Sample]) -> list[Array]:
         rows = zip(object_scores(model, batch), group, strict=True)
         return [scores[: len(sample.labels)] for scores, sample in rows]
 
-    config, new = run.config, [sample.id for sample in samples]
-    if len(samples) > config.replay.keep_all:
+    if len(samples) <= config.keep_all:
+        new = [sample.id for sample in samples]
+    else:
         model.eval()
-        scores = infer(score, samples, run, "exemplars")
-        new = extremes(samples, scores, model.classes.introduced(task), config.replay.exemplars)
-    united = sorted({*earlier, *new})
-    order = np.random.default_rng([config.run.seed, task]).permutation(len(united))
-    caps = config.replay.replay_caps
-    return sorted(united[index] for index in order[: caps[task - 1] if task <= len(caps) else None])
+        new = extremes(samples, infer(score, samples, run, "exemplars"), labels, config.exemplars)
+    ids = sorted({*earlier, *new})
+    cap = config.replay_caps[task - 1] if task <= len(config.replay_caps) else len(ids)
+    order = np.random.default_rng([run.config.run.seed, task]).permutation(len(ids))
+    return sorted(ids[index] for index in order[:cap])
+
+
+def object_scores(model: DeformableDETR, batch: Batch) -> Array:
+    """Returns each target's class probability at the query matched to it, or NaN, as (B, T)."""
+    outputs = model.last_layer(batch)
+    target_of_query = model.assign(outputs, batch).cpu().numpy()  # (B, Q), -1 if there is none
+    probabilities = model.confidence(outputs).cpu().numpy()  # (B, Q, known + 1)
+    labels = batch.targets.labels.clamp(max=model.known).cpu().numpy()
+    images, queries = np.nonzero(target_of_query >= 0)
+    targets = target_of_query[images, queries]
+    scores = np.full(labels.shape, np.nan)
+    scores[images, targets] = probabilities[images, queries, labels[images, targets]]
+    return scores
+
+
+def extremes(
+    samples: Sequence[Sample], scores: Sequence[Array], labels: Iterable[int], count: int
+) -> list[str]:
+    """Returns the ids of the images with each class's `count` lowest and highest scores."""
+    image_of_object = np.repeat(np.arange(len(samples)), [len(s.labels) for s in samples])
+    all_labels = np.concatenate([sample.labels for sample in samples])
+    all_scores = np.concatenate(scores)
+    chosen: set[int] = set()
+    for label in labels:
+        objects = np.flatnonzero((all_labels == label) & ~np.isnan(all_scores))
+        ascending = objects[np.argsort(all_scores[objects], kind="stable")]
+        images = image_of_object[ascending].tolist()
+        chosen.update(images[:count], images[-count:])
+    return [samples[index].id for index in sorted(chosen)]
 
 
 def earlier_exemplars(
@@ -69,9 +81,10 @@ def earlier_exemplars(
         return []
     if run.start.exemplars is not None:
         return [sample.id for sample in run.start.exemplars]
-    exemplars: list[str] = []
+    ids: list[str] = []
     for earlier in range(1, task):  # an official checkpoint comes without them
-        samples = [s.only(benchmark.classes.introduced(earlier)) for s in benchmark.train(earlier)]
+        introduced = benchmark.classes.introduced(earlier)
+        samples = [sample.only(introduced) for sample in benchmark.train(earlier)]
         check_images(samples)
-        exemplars = select_exemplars(run, model, samples, exemplars, earlier)
-    return exemplars
+        ids = select_exemplars(run, model, samples, introduced, ids, earlier)
+    return ids

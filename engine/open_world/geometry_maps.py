@@ -1,72 +1,112 @@
-"""The pictures that the proposal network looks at: normals, depth or the images themselves."""
+"""The images that the proposal network sees: normal maps, depth maps or the photographs."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 
+from datasets.benchmark import is_synthetic
 from datasets.pseudo_labels import DEPTH_MODEL
 from datasets.scenes.cache import folder as scenes_folder
-from engine.checks import check_images
+from engine.checks import check_images, image_digests
 from engine.config.open_world import Config
 from engine.runtime import Runtime
 from models.geometry import load_estimator, picture_of_depth
 from util.distributed import barrier, get_shard
 from util.errors import UserError
-from util.files import atomic_write, cache_folder, digest, file_stamp
+from util.files import atomic_write, cache_folder, digest
+from util.fingerprint import content_digests
 from util.image_files import find_images
 from util.images import is_whole, opened, read_image
 from util.process import log, progress
-from util.structures import Array, Sample
+from util.structures import Array, Sample, relocated
 
-VERSION = 2  # of the cached maps
+VERSION = 3  # of the cached maps
+BYTES_PER_PIXEL = 0.6  # of a cached map, roughly
+TRUE_MAPS = "true"
 
 
 def geometry_source(config: Config) -> str:
-    """As results name it."""
+    """Returns where the maps come from, as results name it. A local source has no folder there."""
+    source = _source(config)
+    return Path(source).name if Path(source).is_absolute() else source
+
+
+def cue_images(samples: list[Sample], config: Config, runtime: Runtime) -> list[Sample]:
+    """Returns the samples with the paths of their maps, which are made if they are missing."""
+    cue, source = config.pseudo.cue, _source(config)
+    if cue == "rgb":
+        return samples
+    if source == TRUE_MAPS:
+        return _from_folder(samples, scenes_folder() / cue, cue)
+    if Path(source).is_dir() and not (Path(source) / "config.json").exists():
+        return _from_folder(samples, Path(source), cue)
+
+    @cache  # it is loaded only if a map is missing
+    def estimator() -> Callable[[Image.Image], Array]:
+        if source == "omnidata":
+            log("Omnidata's weights and code are for non-commercial use only.")
+        return load_estimator(source, cue, runtime.device)
+
+    def estimate(sample: Sample) -> Array:
+        return estimator()(read_image(sample.path, sample.size))
+
+    local_files = sorted(filter(Path.is_file, Path(source).glob("*")))
+    return _cached(samples, [*(content_digests(local_files) or [source]), cue], estimate)
+
+
+def _source(config: Config) -> str:
     if config.pseudo.cue in ("rgb", "features", "none"):
         return "none"
-    return config.pseudo.geometry or ("true" if config.data.benchmark == "scenes" else DEPTH_MODEL)
+    return config.pseudo.geometry or (
+        TRUE_MAPS if is_synthetic(config.data.benchmark) else DEPTH_MODEL
+    )
 
 
 def _cached(
-    samples: list[Sample], recipe: list[object], prepare: Callable[[], Callable[[Sample], Array]]
+    samples: list[Sample], recipe: list[str], make: Callable[[Sample], Array]
 ) -> list[Sample]:
-    """Point the samples at their maps. `prepare` is called only if one has to be made."""
+    """Returns the samples with the paths of their cached maps, and makes those that are missing."""
     folder = cache_folder() / f"maps-v{VERSION}" / digest(recipe)
-    maps = [
-        replace(s, path=folder / f"{digest([file_stamp(s.path), s.size])}.jpg") for s in samples
-    ]
-    pairs = list(zip(samples, maps, strict=True))
-    local_rank, local_size = (
-        int(os.environ.get(f"LOCAL_{n}", d)) for n, d in (("RANK", 0), ("WORLD_SIZE", 1))
-    )
-    make = None
+    paths = [folder / f"{content}.jpg" for content in image_digests(samples)]
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    shard = get_shard(range(len(samples)))
     # The second round is for nodes that do not share a cache.
-    first = get_shard(range(len(pairs)))
-    second = [row for row in range(local_rank, len(pairs), local_size) if row not in first]
-    for rows in (first, second):
-        share = (pairs[row] for row in rows)
-        if missing := [(s, made.path) for s, made in share if not is_whole(made.path, made.size)]:
-            make = make or prepare()
-            for sample, path in progress(missing, "maps"):
-                with torch.no_grad(), atomic_write(path, durable=False) as file:
-                    Image.fromarray(make(sample)).save(file, "JPEG", quality=95, subsampling=0)
+    node_shard = [row for row in range(local_rank, len(samples), local_size) if row not in shard]
+    for rows in (shard, node_shard):
+        if missing := [row for row in rows if not is_whole(paths[row], samples[row].size)]:
+            pixels = sum(math.prod(samples[row].size) for row in missing) * len(samples) / len(rows)
+            if (gigabytes := pixels * BYTES_PER_PIXEL / 1e9) >= 0.1:
+                log(f"the maps will take about {gigabytes:.1f} GB in {folder}")
+            for row in progress(missing, "maps"):
+                with torch.no_grad(), atomic_write(paths[row], durable=False) as file:
+                    Image.fromarray(make(samples[row])).save(
+                        file, "JPEG", quality=95, subsampling=0
+                    )
         barrier()
-    return maps
+    return [replace(sample, path=path) for sample, path in zip(samples, paths, strict=True)]
 
 
 def _from_folder(samples: list[Sample], folder: Path, cue: str) -> list[Sample]:
-    """A colour picture is read as it is; a single channel holds distances."""
-    files = {path.stem: path for path in find_images(folder)}
+    """Finds each image's map by its stem. A single channel holds distances, and is converted."""
+    ids, files = {sample.id for sample in samples}, dict[str, Path]()
+    for path in find_images(folder):
+        if path.stem in ids and files.setdefault(path.stem, path) != path:
+            raise UserError(
+                f"{files[path.stem]} and {path} could both be the map of {path.stem}; pass a "
+                "folder that holds one kind of map"
+            )
     if missing := [sample.id for sample in samples if sample.id not in files]:
         raise UserError(
-            f"{folder} has no map for {len(missing):,} images, such as {missing[0]}; each needs a "
-            "picture with its own stem"
+            f"{folder} has no map for {len(missing):,} images, such as {missing[0]}; each needs an "
+            "image file with the same stem"
         )
     maps = [replace(sample, path=files[sample.id]) for sample in samples]
     check_images(maps)
@@ -79,26 +119,6 @@ def _from_folder(samples: list[Sample], folder: Path, cue: str) -> list[Sample]:
         with opened(sample.path) as image:
             return picture_of_depth(np.asarray(image), cue)
 
-    converted = _cached(list(filter(holds_distances, maps)), ["distances", cue], lambda: convert)
-    by_id = {sample.id: sample for sample in converted}
-    return [by_id.get(sample.id, sample) for sample in maps]
-
-
-def cue_images(samples: list[Sample], config: Config, runtime: Runtime) -> list[Sample]:
-    """The same samples, with their paths pointing at the cue."""
-    cue, source = config.pseudo.cue, geometry_source(config)
-    if cue == "rgb":
-        return samples
-    if config.pseudo.geometry is None and config.data.benchmark == "scenes":
-        return _from_folder(samples, scenes_folder() / cue, cue)
-    if Path(source).is_dir() and not (Path(source) / "config.json").exists():
-        return _from_folder(samples, Path(source), cue)
-
-    def prepare() -> Callable[[Sample], Array]:
-        if source == "omnidata":
-            log("Omnidata's weights and code are for non-commercial use only.")
-        estimate = load_estimator(source, cue, runtime.device)
-        return lambda sample: estimate(read_image(sample.path, sample.size))
-
-    weights = [file_stamp(path) for path in sorted(Path(source).glob("*"))]  # if it is local
-    return _cached(samples, [source, *weights, cue], prepare)
+    return relocated(
+        maps, _cached(list(filter(holds_distances, maps)), ["distances", cue], convert)
+    )

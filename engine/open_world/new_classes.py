@@ -22,51 +22,60 @@ from util.structures import UNGROUPED, Array, ClassSplit, Sample
 CROPS_OF_A_CLASS = 8
 
 
-def _look_of(label: int, samples: list[Sample], backbone: Backbone, runtime: Runtime) -> Array:
-    looks = [
-        embed_crops(backbone, read_image(s.path, s.size), s.boxes[s.labels == label][:1], runtime)
-        for s in deterministic_subset([s for s in samples if label in s.labels], CROPS_OF_A_CLASS)
-    ]
-    return np.asarray(np.concatenate([np.zeros((1, backbone.pretrained_shape[0])), *looks]).sum(0))
+def _class_embedding(
+    label: int, samples: list[Sample], backbone: Backbone, runtime: Runtime
+) -> Array:
+    """Returns the summed embeddings of a few of the class's objects, as (D,)."""
+    total = np.zeros(backbone.pretrained_shape[0])
+    showing = [sample for sample in samples if label in sample.labels]
+    for sample in deterministic_subset(showing, CROPS_OF_A_CLASS):
+        image, boxes = read_image(sample.path, sample.size), sample.boxes[sample.labels == label]
+        total += embed_crops(backbone, image, boxes[:1], runtime)[0]
+    return total
 
 
 def cluster_superclasses(
     classes: ClassSplit, samples: list[Sample], backbone: Backbone, runtime: Runtime
 ) -> ClassSplit:
-    """The K classes without a superclass form about √K, by their looks."""
+    """Returns `classes` with the K that lack a superclass clustered into about √K, by embedding."""
     labels = [label for label, name in enumerate(classes.superclasses) if name == UNGROUPED]
     groups = list(range(len(labels)))
     if len(labels) > 2:
         backbone.to(runtime.device).eval()
-        looks = np.stack([_look_of(label, samples, backbone, runtime) for label in labels])
-        tree = linkage(unit(looks), "ward")
+        embeddings = [_class_embedding(label, samples, backbone, runtime) for label in labels]
+        tree = linkage(unit(np.stack(embeddings)), "ward")
         groups = broadcast(fcluster(tree, math.ceil(len(labels) ** 0.5), "maxclust").tolist())
     superclasses = list(classes.superclasses)
     for label, group in zip(labels, groups, strict=True):
-        superclasses[label] = f"like {classes.names[labels[groups.index(group)]]}"
+        first_member = labels[groups.index(group)]
+        superclasses[label] = f"like {classes.names[first_member]}"
     return replace(classes, superclasses=tuple(superclasses))
 
 
 def expand_class_heads(start: Checkpoint[Config], model: DeformableDETR) -> Checkpoint[Config]:
-    """The checkpoint with the model's classes. What it knows keeps its weights, by name."""
+    """Returns the checkpoint with the model's classes. Known ones keep their weights, by name."""
     old, new = start.classes, model.classes
     if old == new:
         return start
     known = old.known(start.task)
-    classes = {new.label_or_unknown(name): row for row, name in enumerate(old.names[:known])}
-    classes[new.unknown] = old.unknown
-    superclasses = {
+    # Both map a row of the new head to its row in the old one.
+    class_rows = {label: row for row, label in enumerate(old.labels_in(new)[:known])}
+    class_rows[new.unknown] = old.unknown
+    superclass_rows = {
         new.superclass_names.index(name): old.superclass_names.index(name)
         for name in old.superclasses[:known]
         if name in new.superclass_names
-    } | {-1: -1}
-    weights, moments, fresh = dict(start.weights), dict(start.optimizer_state), model.state_dict()
+    }
+    superclass_rows[-1] = -1  # unknown
+    weights, fresh = dict(start.weights), model.state_dict()
+    moments = dict(start.optimizer_state.moments)
     for name in weights.keys() & fresh.keys():
         if name.startswith("distance."):  # it is fitted again
             weights[name] = fresh[name]
         elif head := re.search(r"class_embed|label_enc|superclass_embed", name):
-            rows = superclasses if head[0] == "superclass_embed" else classes
+            rows = superclass_rows if head[0] == "superclass_embed" else class_rows
             weights[name] = fresh[name].clone()
             weights[name][list(rows)] = start.weights[name][list(rows.values())]
             moments.pop(name, None)
-    return replace(start, classes=new, weights=weights, optimizer_state=moments)
+    state = replace(start.optimizer_state, moments=moments)
+    return replace(start, classes=new, weights=weights, optimizer_state=state)

@@ -1,46 +1,44 @@
-"""What a task starts from: the earlier task's checkpoint, and the settings that follow from it."""
+"""What a task starts from: the earlier task's checkpoint, and the benchmark's plan."""
 
-import math
 import shlex
+from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from datasets.benchmark import is_custom
 from datasets.open_world import Benchmark
 from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint
 from engine.config.command import Command
 from engine.config.open_world import Config
+from engine.run_folder import read_record
 from util.config import override_sections
 from util.errors import UserError
 from util.process import log
 
-MOST_QUERIES = 900
 
-
-def find_start(command: Command, flags: dict[str, Any]) -> tuple[int, Checkpoint[Config] | None]:
-    """The task to train, and the checkpoint that it starts from."""
-    task, output = command.task or 1, command.output_folder(flags)
+def find_start(command: Command, typed: Mapping[str, Any]) -> tuple[int, Checkpoint[Config] | None]:
+    """Returns the task to train, and the checkpoint that it starts from."""
+    benchmark = typed.get("benchmark")
     if command.checkpoint:
-        start = load_checkpoint(Path(command.checkpoint), flags.get("benchmark"))
+        start = load_checkpoint(Path(command.checkpoint), benchmark)
         task = command.task or start.task + 1
         if command.teach and task != start.task + 1:
             raise UserError(f"--teach trains task {start.task + 1} of {start.path}; drop --task")
-        if task == 1 and is_custom(flags.get("benchmark")):  # any run can start a user's dataset
+        if task == 1 and is_custom(benchmark):  # any run can start a user's dataset
             return task, start
-    elif task == 1:
+    elif (task := command.task or 1) == 1:
         return task, None
-    elif (output / f"task{task - 1}" / FILE_NAME).exists():
-        start = load_checkpoint(output / f"task{task - 1}")
     else:
-        raise UserError(
-            f"task {task} starts from {output / f'task{task - 1}'}, which is not trained; first "
-            f"run `torchrun main_open_world.py --task {task - 1} --output "
-            f"{shlex.quote(str(output))}` with the same other flags"
-        )
-    start.require(flags.get("benchmark"), max(1, task - 1))
+        start = _previous_task(command.output_folder(typed), task)
+    start.require(benchmark, max(1, task - 1))
     return task, start
+
+
+def follows(folder: Path, earlier: Checkpoint[Config]) -> bool:
+    """Tells whether the task in `folder` started from these weights, as far as it has a record."""
+    path = folder / "config.json"
+    return not path.exists() or read_record(path)["starting_weights"] == earlier.digest
 
 
 def require_planned(task: int, benchmark: Benchmark, start: Checkpoint[Config] | None) -> None:
@@ -54,10 +52,9 @@ def require_planned(task: int, benchmark: Benchmark, start: Checkpoint[Config] |
             f"task {benchmark.tasks} is {benchmark.name}'s last task; add --eval to evaluate it, "
             "or --teach to give it more classes"
         )
-    known = benchmark.classes.known(task - 1)
     if start and task > 1:
-        learnt = start.classes.names[: start.classes.known(start.task)]
-        if list(map(benchmark.classes.label_or_unknown, learnt)) != list(range(known)):
+        learnt = start.classes.labels_in(benchmark.classes)[: start.classes.known(start.task)]
+        if learnt != list(range(benchmark.classes.known(task - 1))):
             raise UserError(
                 f"{start.path} knows other classes than {benchmark.name} has before task {task}; "
                 "add classes with --teach, or start again with --task 1"
@@ -67,14 +64,28 @@ def require_planned(task: int, benchmark: Benchmark, start: Checkpoint[Config] |
 def with_enough_queries(
     config: Config, benchmark: Benchmark, task: int, start: Checkpoint[Config] | None
 ) -> Config:
-    """Returns the config with more queries if the images are crowded: half as many again as the
-    objects of all but the most crowded tenth."""
+    """Returns the config with more queries, if the task's images are too crowded for its own."""
     if start and not config.model.dense_queries:  # each of its queries has trained weights
         return config
-    known = range(benchmark.classes.known(task))
-    counts = [len(sample.only(known).labels) for sample in benchmark.train(task)]
-    queries = min(MOST_QUERIES, math.ceil(1.5 * np.quantile(counts, 0.9)))
-    if queries <= config.model.queries:
+    if (queries := benchmark.min_queries(task)) <= config.model.queries:
         return config
-    log(f"its images are crowded, so the detector gets {queries} queries")
+    log(f"the images are crowded, so the detector gets {queries} queries")
     return override_sections(config, {"queries": queries})
+
+
+def _previous_task(output: Path, task: int) -> Checkpoint[Config]:
+    """Returns the checkpoint of the task before `task`, which must follow from those before it."""
+    folders = [output / f"task{number}" for number in range(1, task)]
+    if not (folders[-1] / FILE_NAME).exists():
+        raise UserError(
+            f"task {task} starts from {folders[-1]}, which is not trained; first run `torchrun "
+            f"main_open_world.py --task {task - 1} --output {shlex.quote(str(output))}` with the "
+            "same other flags"
+        )
+    for earlier, later in pairwise(folders):
+        if (earlier / FILE_NAME).exists() and not follows(later, load_checkpoint(earlier)):
+            raise UserError(
+                f"{later} did not start from today's {earlier}; delete it and the later tasks and "
+                f"train them again, or pass --checkpoint {shlex.quote(str(folders[-1]))}"
+            )
+    return load_checkpoint(folders[-1])

@@ -1,96 +1,144 @@
-"""`main_open_world.py --eval`: the paper's table, of finished tasks."""
+"""`main_open_world.py --eval` evaluates finished tasks, and prints the paper's table of them."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from datasets.benchmark import is_custom
-from datasets.open_world import open_benchmark
-from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint
+from engine.checkpoint import FILE_NAME, Checkpoint, OptimizerState, load_checkpoint
 from engine.config.command import Command
 from engine.config.open_world import Config
 from engine.open_world.evaluate import evaluate_task
-from engine.run import Record, Run, locked
+from engine.open_world.evaluation_set import evaluation_set, open_for_evaluation
+from engine.open_world.start import follows
+from engine.run import Run
+from engine.run_folder import Record, is_writable, locked, reserve
 from engine.runtime import Runtime
 from evaluation.tables import (
     caption,
     markdown,
-    metrics_table,
     notes,
-    paper_table,
-    scoring_of,
+    result_tables,
     show_tables,
 )
 from util.config import override_sections, to_flat_dict
 from util.errors import UserError
+from util.outputs import TABLE_SUFFIXES
 from util.process import log
 
-
-def log_metrics(record: Record) -> None:
-    """Prints one task's table, with a row for each source of images if there are several."""
-    sources = record["by_source"] if len(record["by_source"]) > 1 else {}
-    table = metrics_table({f"task {record['task']}": record} | sources, scoring_of(record))
-    log("\n".join(["", caption(record), markdown(table), *notes(record)]))
+# One table has one protocol, so the first task's values of these settings serve every task.
+PROTOCOL_FLAGS = {"subset", "max_images", "scoring", "eval_on", "test_list", "official_batches"}
+EVALUATION_FLAGS = PROTOCOL_FLAGS | {"data", "short_side", "long_side", "threshold"}
 
 
-def _checkpoints(command: Command, flags: dict[str, Any]) -> Iterator[Checkpoint[Config]]:
-    given = Path(command.checkpoint or command.output_folder(flags))
+def evaluate_tasks(command: Command, typed: Mapping[str, Any], runtime: Runtime) -> None:
+    """Prints and writes a table for each benchmark. Flags that concern training are ignored."""
+    checkpoints = _find_checkpoints(command, typed)
+    first_task = to_flat_dict(checkpoints[0].config)
+    changes = {name: first_task[name] for name in PROTOCOL_FLAGS}
+    changes |= {name: typed[name] for name in EVALUATION_FLAGS & typed.keys()}
+    if is_custom(typed.get("benchmark")):
+        changes["benchmark"] = typed["benchmark"]
+    by_benchmark: dict[str | None, list[Checkpoint[Config]]] = {}
+    for checkpoint in checkpoints:
+        benchmark = changes.get("benchmark", checkpoint.config.data.benchmark)
+        by_benchmark.setdefault(benchmark, []).append(checkpoint)
+    for tasks in by_benchmark.values():
+        _evaluate_table(command, tasks, changes, runtime)
+
+
+def _evaluate_table(
+    command: Command,
+    checkpoints: list[Checkpoint[Config]],
+    changes: Mapping[str, Any],
+    runtime: Runtime,
+) -> None:
+    """Evaluates the tasks on the images that none of them was trained on, and shows their table."""
+    last = checkpoints[-1]
+    last_config = override_sections(last.config, changes)
+    benchmark = open_for_evaluation(last_config, last, command.download)
+    images = evaluation_set(last_config, benchmark, last.task, checkpoints)
+    if summary := benchmark.summary():
+        log(summary)
+    records, folders = [], []
+    for checkpoint in checkpoints:
+        task, config = checkpoint.task, override_sections(checkpoint.config, changes)
+        log(f"{config.data.benchmark}, task {task}: evaluating {checkpoint.path}")
+        if config.evaluation.eval_on == "train":  # each task has its own list
+            images = evaluation_set(config, benchmark, task, [])
+        output = _output_folder(command, checkpoint)
+        run = Run(config, checkpoint.flags, None, runtime, output / f"task{task}")
+        with locked(run.folder):
+            record, folder = evaluate_task(run, checkpoint, images)
+        log(f"  results in {folder}")
+        records.append(record)
+        folders.append(folder)
+    name = f"results-{benchmark.name}"
+    if folders[0].name.startswith("eval-"):  # like the results, their table lies beside the first
+        name += f"-{folders[0].name}"
+    _show(records, output, name)
+
+
+def _show(records: list[Record], output: Path, name: str) -> None:
+    tables = result_tables(name, records)
+    above, below = caption(records[0]), notes(records[-1])
+    if is_writable(output):
+        reserve(output, [title + suffix for title in tables for suffix in TABLE_SUFFIXES])
+        show_tables(output, tables, above, below)
+    else:
+        below = [*below, f"{output} is read-only, so the tables are not written"]
+        log("\n\n".join(["", above, *map(markdown, tables.values()), "\n".join(below)]))
+
+
+def _output_folder(command: Command, checkpoint: Checkpoint[Config]) -> Path:
+    """Returns the folder that gets task<N>/: by default, the checkpoint's run if it lies in one."""
+    in_run = checkpoint.path.parts[-2:] == (f"task{checkpoint.task}", FILE_NAME)
+    if in_run and command.output is None:
+        return checkpoint.path.parent.parent
+    return command.output_folder(checkpoint.flags)
+
+
+def _find_checkpoints(command: Command, typed: Mapping[str, Any]) -> list[Checkpoint[Config]]:
+    """Returns the checkpoints that the flags ask for, in order of task."""
+    given = Path(command.checkpoint or command.output_folder(typed))
+    benchmark = typed.get("benchmark")
     if command.checkpoint and (not given.is_dir() or (given / FILE_NAME).exists()):
-        checkpoint = load_checkpoint(given, flags.get("benchmark"), command.task)
-        checkpoint.require(flags.get("benchmark"), command.task)
-        yield checkpoint
-        return
+        checkpoint = load_checkpoint(given, benchmark, command.task)
+        checkpoint.require(benchmark, command.task)
+        return [checkpoint]
     paths = sorted(given.glob(f"task{command.task or '[0-9]*'}/{FILE_NAME}"))
     if command.checkpoint and not paths:
         paths = sorted(given.rglob("*.pth"))
-    tasks: dict[tuple[object, int], Path] = {}
+    found: dict[tuple[int, str], Checkpoint[Config]] = {}
     for checkpoint in map(load_checkpoint, paths):
-        benchmark, task = checkpoint.config.data.benchmark, checkpoint.task
-        wanted = (
-            benchmark if is_custom(flags.get("benchmark")) else flags.get("benchmark", benchmark)
-        )
-        if (wanted, command.task or task) != (benchmark, task):
+        task, stored = checkpoint.task, str(checkpoint.config.data.benchmark)
+        fits_benchmark = benchmark in (None, stored) or is_custom(benchmark)
+        if command.task not in (None, task) or not fits_benchmark:
             continue
-        if (other := tasks.setdefault((benchmark, task), checkpoint.path)) != checkpoint.path:
-            raise UserError(f"{other} and {checkpoint.path} are both task {task}; keep one there")
-        yield checkpoint
-    if not tasks:
+        if other := found.get((task, stored)):
+            raise UserError(
+                f"{other.path} and {checkpoint.path} are both task {task}; keep one there"
+            )
+        found[task, stored] = replace(checkpoint, optimizer_state=OptimizerState())  # it is large
+    if not found:
         raise UserError(
             f"{given} holds no trained task of the kind asked for; run `torchrun "
             "main_open_world.py --task 1` first, or pass --output or --checkpoint"
         )
+    return _without_stale([found[key] for key in sorted(found)])
 
 
-def evaluate_tasks(command: Command, flags: dict[str, Any], runtime: Runtime) -> None:
-    """Prints and writes the paper's table. Flags that only concern training are ignored."""
-    shared = {"subset", "max_images", "scoring", "eval_on", "test_list", "official_batches"}
-    usable = shared | {"data", "short_side", "long_side", "threshold"}
-    changes = {name: value for name, value in flags.items() if name in usable}
-    if is_custom(flags.get("benchmark")):
-        changes["benchmark"] = flags["benchmark"]
-    records: dict[Path, list[dict[str, Any]]] = {}
-    stems: dict[tuple[Path, str], Path] = {}
-    benchmark = None
-    for checkpoint in _checkpoints(command, flags):
-        config = override_sections(checkpoint.config, changes)
-        changes |= {name: to_flat_dict(config)[name] for name in shared}  # one table, one protocol
-        output = command.output_folder(checkpoint.flags)
-        if command.output is None and checkpoint.path.parent.name == f"task{checkpoint.task}":
-            output = checkpoint.path.parent.parent if checkpoint.path.name == FILE_NAME else output
-        log(f"{config.data.benchmark}, task {checkpoint.task}: evaluating {checkpoint.path}")
-        if benchmark is None or benchmark.config != config.data:
-            benchmark = open_benchmark(config.data, command.download)
-        run = Run(config, checkpoint.flags, None, runtime, output / f"task{checkpoint.task}")
-        with locked(run.folder):
-            record, folder = evaluate_task(run, checkpoint, benchmark)
-        log(f"  results in {folder}")
-        # Like the first task's own results, the table of another evaluation gets another name.
-        name = f"results-{benchmark.name}" + (f"-{folder.name}" if folder.parent != output else "")
-        stem = stems.setdefault((output, benchmark.name), output / name)
-        records.setdefault(stem, []).append(record)
-    for stem, own in records.items():
-        own.sort(key=lambda record: record["task"])
-        by_task = {f"task {record['task']}": record for record in own}
-        details = metrics_table(by_task, scoring_of(own[0]))
-        tables = {stem.name: paper_table(own), f"{stem.name}-details": details}
-        show_tables(stem.parent, tables, caption(own[0]), notes(own[-1]))
+def _without_stale(checkpoints: list[Checkpoint[Config]]) -> list[Checkpoint[Config]]:
+    """Returns the tasks before the first one that did not start from the task before it."""
+    for index, (earlier, later) in enumerate(pairwise(checkpoints), 1):
+        is_next = later.path.name == FILE_NAME and later.task == earlier.task + 1
+        if is_next and not follows(later.path.parent, earlier):
+            stale = ", ".join(str(checkpoint.path.parent) for checkpoint in checkpoints[index:])
+            log(
+                f"task {later.task} did not start from today's task {earlier.task}, so the table "
+                f"leaves out {stale}. Delete and train them again, or pass --task"
+            )
+            return checkpoints[:index]
+    return checkpoints

@@ -1,17 +1,16 @@
 """The stages of one open-world task. Each is skipped if its result is already in the folder."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from datasets.benchmark import is_custom
 from datasets.open_world import Benchmark
 from engine.build import build_model, require_scoring
 from engine.checkpoint import Checkpoint, OptimizerState
 from engine.checks import check_images, require_batches
 from engine.config.open_world import Config
-from engine.open_world.evaluate import evaluation_samples
 from engine.open_world.exemplars import earlier_exemplars, select_exemplars
 from engine.open_world.geometry_maps import geometry_source
 from engine.open_world.new_classes import cluster_superclasses, expand_class_heads
@@ -21,6 +20,7 @@ from engine.open_world.pseudo_labels import (
     given_proposals,
     make_proposals,
 )
+from engine.open_world.replay_images import replay_images, store_exemplars
 from engine.open_world.thresholds import fit_thresholds
 from engine.run import Run, once
 from engine.train import fit
@@ -28,34 +28,34 @@ from models.deformable_detr import DeformableDETR
 from models.pretrained import load_pretrained
 from util.config import to_flat_dict
 from util.distributed import broadcast
-from util.files import file_digest, read_lines, write_text
+from util.files import read_lines, write_text
+from util.fingerprint import content_digests
 from util.process import is_main_process, log
 from util.structures import UNGROUPED, ClassSplit, Sample, annotation_digest
 
 
 def train_task(run: Run[Config], benchmark: Benchmark, task: int) -> Checkpoint[Config]:
     """Trains one task of the benchmark, and returns its checkpoint."""
-    config, classes = run.config, benchmark.classes
-    if is_custom(config.data.benchmark):  # the model has no place for later classes until they come
-        earlier_classes = run.start.classes if run.start else classes
-        classes = earlier_classes.extended(task - 1, classes, classes.introduced(task))
+    config = run.config
+    classes = benchmark.classes_for(task, run.start.classes if run.start else None)
     known, introduced = range(classes.known(task)), classes.introduced(task)
     # From here on, no object of a later task exists.
     samples = [sample.only(known) for sample in benchmark.train(task)]
-    if done := run.claim(task_identity(config, classes, task, samples)):
+    if summary := benchmark.summary():
+        log(summary)
+    identity = task_identity(config, classes, task, samples) | benchmark.identity()
+    if done := run.claim(identity, samples):
         return done
 
     # Whatever can be wrong with the inputs shows before any training.
     _check_batches(config, task)
-    check_images(samples)
-    check_images(evaluation_samples(benchmark, config, task))
     model, state = initial_model(run, classes, task, samples)
-    classes = model.classes
+    classes = model.classes  # each now has a superclass
     authors = benchmark.authors_exemplars(task) if config.replay.replay_lists == "authors" else []
     earlier = authors or earlier_exemplars(run, model, benchmark, task)
-    replayed = [sample.only(known) for sample in benchmark.earlier_images(earlier, task)]
+    replayed = [sample.only(known) for sample in replay_images(run, benchmark, earlier, task)]
     check_images(replayed)
-    everything = list({sample.id: sample for sample in samples + replayed}.values())
+    everything = _one_for_each_id(samples + replayed)
     log(f"{len(samples):,} training images, {len(known)} known classes ({len(introduced)} new)")
 
     # 1. Pseudo-labels
@@ -69,18 +69,16 @@ def train_task(run: Run[Config], benchmark: Benchmark, task: int) -> Checkpoint[
     state = fit(model, current, schedule, run, "train", optimizer_state=state)
 
     # 3. Exemplars
-    listed = once(
-        run.folder / "exemplars.txt",
-        make=lambda: authors or select_exemplars(run, model, current, earlier, task),
-        write=lambda path, ids: write_text(path, "".join(f"{image_id}\n" for image_id in ids)),
-    )
-    kept = set(read_lines(listed))
+    def select() -> list[str]:
+        return authors or select_exemplars(run, model, current, introduced, earlier, task)
 
-    # 4. Replay, with the labels of every known class
+    kept = set(read_lines(once(run.folder / "exemplars.txt", select, _write_lines)))
     labelled = add_pseudo_labels(everything, proposals, classes, config)
     exemplars = [sample for sample in labelled if sample.id in kept]
+
+    # 4. Replay, with the labels of every known class
     if task > 1 and config.replay.replay and exemplars:
-        state = state if config.replay.keep_moments else {}
+        state = state if config.replay.keep_moments else OptimizerState()
         state = fit(model, exemplars, config.train_replay, run, "replay", optimizer_state=state)
 
     # 5. Thresholds
@@ -93,31 +91,56 @@ def train_task(run: Run[Config], benchmark: Benchmark, task: int) -> Checkpoint[
         samples=samples,
         batch_size=schedule.batch_size,
         optimizer_state=state,
-        exemplars=exemplars,
+        exemplars=store_exemplars(run, exemplars),
         provenance=_pseudo_label_source(config),
     )
+
+
+def initial_model(
+    run: Run[Config], classes: ClassSplit, task: int, samples: list[Sample]
+) -> tuple[DeformableDETR, OptimizerState]:
+    """Returns the model that a task starts with, on its device, and the optimiser's state.
+
+    Classes that lack a superclass get one, by clustering their objects in `samples`.
+    """
+    config = run.config
+
+    def build(classes: ClassSplit) -> tuple[DeformableDETR, OptimizerState]:
+        torch.manual_seed(config.run.seed)
+        model = build_model(config, classes, task)
+        require_scoring(model, config)
+        if run.start is None:
+            load_pretrained(model.backbone, config.model.backbone_weights, "--backbone-weights")
+            return model, OptimizerState()
+        expanded = expand_class_heads(run.start, model)
+        expanded.load_into(model)
+        return model, expanded.optimizer_state if config.replay.keep_moments else OptimizerState()
+
+    model, state = build(classes)
+    if UNGROUPED in classes.superclasses:
+        model, state = build(cluster_superclasses(classes, samples, model.backbone, run.runtime))
+    run.runtime.place(model)
+    return model, state
 
 
 def task_identity(
     config: Config, classes: ClassSplit, task: int, samples: list[Sample]
 ) -> dict[str, Any]:
-    """All that decides the weights. The data may move, and be evaluated in other ways."""
-    free = {"data", *asdict(config.evaluation)}
+    """Returns the settings and annotations that decide a task's weights."""
+    unused = {"data", *asdict(config.evaluation)}  # the data may move, and be scored in other ways
     if task == 1:
-        free |= {stage + name for stage in ("later_", "replay_") for name in asdict(config.train)}
-        free.add("replay")
+        unused |= {stage + name for stage in ("later_", "replay_") for name in asdict(config.train)}
+        unused.add("replay")
     else:
-        free |= set(asdict(config.train))
-    settings = {name: value for name, value in to_flat_dict(config).items() if name not in free}
-    if is_custom(config.data.benchmark):
-        settings["benchmark"] = "your own"
-    known = classes.known(task)
-    data: dict[str, Any] = {"training_annotations": annotation_digest(samples)}
-    data["classes"] = [*classes.names[:known]]
-    data["superclasses"] = [*classes.superclasses[:known]]
+        unused |= set(asdict(config.train))
+    identity = {name: value for name, value in to_flat_dict(config).items() if name not in unused}
+    identity["classes"] = list(classes.names[: classes.known(task)])
+    identity["superclasses"] = list(classes.superclasses[: classes.known(task)])
+    identity["training_annotations"] = annotation_digest(samples)
     if (file := given_file(config, task)) and broadcast(file.exists()):  # a finished run needs none
-        data["pseudo_label_digest"] = broadcast(file_digest(file)[:16] if is_main_process() else "")
-    return settings | data
+        digests = content_digests([file]) if is_main_process() else []
+        (identity["pseudo_label_digest"],) = broadcast(digests)
+    return identity
 
 
 def _check_batches(config: Config, task: int) -> None:
@@ -126,34 +149,20 @@ def _check_batches(config: Config, task: int) -> None:
         stages = {"later-": config.train_later, "replay-": config.train_replay}
     if config.pseudo.cue not in ("none", "features") and config.pseudo.pseudo_labels is None:
         stages["proposal-"] = config.train_proposals
-    require_batches({f"{prefix}batch-size": own.batch_size for prefix, own in stages.items()})
+    require_batches({f"{prefix}batch-size": stages[prefix].batch_size for prefix in stages})
 
 
-def initial_model(
-    run: Run[Config], classes: ClassSplit, task: int, samples: list[Sample]
-) -> tuple[DeformableDETR, OptimizerState]:
-    """On its device, with the optimiser's moments. Its classes all have a superclass."""
-    config, start, runtime = run.config, run.start, run.runtime
+def _one_for_each_id(samples: list[Sample]) -> list[Sample]:
+    """Returns the last sample of each id."""
+    return list({sample.id: sample for sample in samples}.values())
 
-    def filled(classes: ClassSplit) -> tuple[DeformableDETR, OptimizerState]:
-        torch.manual_seed(config.run.seed)
-        model = build_model(config, classes, task)
-        require_scoring(model, config)
-        if start is None:
-            load_pretrained(model.backbone, config.model.backbone_weights, "--backbone-weights")
-            return model, {}
-        fitting = expand_class_heads(start, model)
-        fitting.load_into(model)
-        return model, fitting.optimizer_state if config.replay.keep_moments else {}
 
-    model, moments = filled(classes)
-    if UNGROUPED in classes.superclasses:
-        model, moments = filled(cluster_superclasses(classes, samples, model.backbone, runtime))
-    runtime.place(model)
-    return model, moments
+def _write_lines(path: Path, lines: list[str]) -> None:
+    write_text(path, "".join(f"{line}\n" for line in lines))
 
 
 def _pseudo_label_source(config: Config) -> dict[str, str]:
+    """Returns the fields of metrics.json that say where the pseudo-labels came from."""
     file = None if config.pseudo.cue == "none" else config.pseudo.pseudo_labels
     return {
         "cue": file or config.pseudo.cue,

@@ -1,0 +1,101 @@
+"""Stores and finds the images that later tasks replay.
+
+A task's folder holds a copy of each exemplar from a custom dataset or a lesson, so it can be moved
+and shared. A built-in benchmark's exemplars are not copied, but found in it again by their ids.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from datasets.benchmark import is_custom
+from datasets.open_world import Benchmark
+from engine.checkpoint import Checkpoint
+from engine.checks import image_digests
+from engine.config.open_world import Config
+from engine.run import Run
+from engine.trained_images import is_from_lesson
+from util.errors import UserError
+from util.files import atomic_write
+from util.process import is_main_process, log
+from util.structures import Sample, relabelled, relocated
+
+FOLDER = "exemplars"  # in a task's folder; a copy is named by the digest of its content
+
+
+def store_exemplars(run: Run[Config], exemplars: list[Sample]) -> list[Sample]:
+    """Copies the exemplars' images into the run's folder, and returns them at their new paths."""
+    copies_all = is_custom(run.config.data.benchmark)
+    wanted = [s for s in exemplars if (copies_all or is_from_lesson(s)) and s.path.exists()]
+    copies = []
+    for sample, digest in zip(wanted, image_digests(wanted), strict=True):
+        path = run.folder / FOLDER / f"{digest}{sample.path.suffix.lower()}"
+        if is_main_process() and not path.exists():
+            _copy(sample.path, path, may_link=sample.path.stem == digest and _is_copy(sample))
+        copies.append(replace(sample, path=path))
+    return relocated(exemplars, copies)
+
+
+def stored_exemplars(
+    start: Checkpoint[Config], benchmark: Benchmark | None, subset: bool
+) -> list[Sample]:
+    """Returns the checkpoint's exemplars, with the boxes that it stored and images that exist."""
+    exemplars = start.exemplars or []
+    if benchmark and (missing := _missing(exemplars)):
+        with suppress(UserError):  # the benchmark has no training images
+            exemplars = relocated(exemplars, _found_again(missing, benchmark))
+    if missing := _missing(exemplars):
+        loss = (
+            f"{len(missing):,} images that the run replays are missing, such as {missing[0].path}"
+        )
+        if not subset or len(missing) == len(exemplars):
+            raise UserError(
+                f"{loss}; restore them, pass the whole task folder as --checkpoint, or name their "
+                "dataset with --benchmark or --data"
+            )
+        log(f"{loss}; --subset goes on without them")
+    return [sample for sample in exemplars if sample.path.exists()]
+
+
+def replay_images(
+    run: Run[Config], benchmark: Benchmark, ids: list[str], task: int
+) -> list[Sample]:
+    """Returns the images `ids` with the benchmark's boxes, for a planned task to replay.
+
+    Where a custom dataset no longer trains on one, the run's copy and its stored boxes stand in.
+    """
+    by_id = {}
+    if run.start:
+        copies = [s for s in run.start.exemplars or [] if _is_copy(s) and s.path.exists()]
+        by_id = {s.id: s for s in relabelled(copies, run.start.classes, benchmark.classes)}
+    found = benchmark.earlier_images([i for i in ids if i not in by_id], task)
+    found += benchmark.earlier_images([i for i in ids if i in by_id], task, whole=False)
+    by_id |= {sample.id: sample for sample in found}
+    return [by_id[image_id] for image_id in ids if image_id in by_id]
+
+
+def _is_copy(sample: Sample) -> bool:
+    return sample.path.parent.name == FOLDER
+
+
+def _missing(samples: list[Sample]) -> list[Sample]:
+    return [sample for sample in samples if not sample.path.exists()]
+
+
+def _found_again(missing: list[Sample], benchmark: Benchmark) -> list[Sample]:
+    """Returns the benchmark's images of the same ids, unless a copy's name shows other content."""
+    expected = {sample.id: sample.path.stem for sample in missing if _is_copy(sample)}
+    found = benchmark.earlier_images([s.id for s in missing], benchmark.tasks, whole=False)
+    pairs = zip(found, image_digests(found), strict=True)
+    return [sample for sample, digest in pairs if expected.get(sample.id, digest) == digest]
+
+
+def _copy(source: Path, target: Path, may_link: bool) -> None:
+    """Copies a file. An earlier task's copy never changes, so a hard link to it saves the space."""
+    if may_link:
+        with suppress(OSError):  # it is on another file system
+            target.parent.mkdir(exist_ok=True)
+            target.hardlink_to(source)
+            return
+    with atomic_write(target) as file:
+        file.write(source.read_bytes())
