@@ -110,6 +110,32 @@ def test_each_stage_sees_only_its_labels(run_copy, monkeypatch):
     assert seen["replay"][1] > set((run_copy / "task2/exemplars.txt").read_text().split())
 
 
+def test_earlier_classes_boxes_change_nothing_outside_the_replay_list(
+    trained, tmp_path, monkeypatch
+):
+    flags = ["--checkpoint", trained / "task1", "--exemplars=1", "--output"]
+    open_world(*flags, tmp_path / "true")
+    listed = (tmp_path / "true/task2/exemplars.txt").read_text().split()
+    moved = set()
+
+    def scrambled(split, count):
+        samples = read_scenes(split, count)
+        for row, sample in enumerate(samples):
+            if split == "train" and sample.id not in listed and (sample.labels < 6).any():
+                samples[row] = replace(
+                    sample, boxes=sample.boxes + 5 * (sample.labels < 6)[:, None]
+                )
+                moved.add(sample.id)
+        return samples
+
+    monkeypatch.setattr(benchmarks, "read_scenes", scrambled)
+    open_world(*flags, tmp_path / "moved")
+    benchmark = benchmarks.open_benchmark(load_checkpoint(tmp_path / "moved/task2").config.data)
+    assert moved & {sample.id for sample in benchmark.train(2)}
+    assert same_weights(tmp_path / "true/task2", tmp_path / "moved/task2")
+    assert len({path.read_text() for path in tmp_path.glob("*/task2/pseudo_labels.json")}) == 1
+
+
 def test_unknown_objects_annotations_change_nothing(trained, tmp_path, monkeypatch):
     def scrambled(split, count):
         return [

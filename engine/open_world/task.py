@@ -55,16 +55,18 @@ def train_task(run: Run[Config], benchmark: Benchmark, task: int) -> Checkpoint[
     earlier = authors or earlier_exemplars(run, model, benchmark, task)
     replayed = [sample.only(known) for sample in replay_images(run, benchmark, earlier, task)]
     check_images(replayed)
-    everything = _one_for_each_id(samples + replayed)
     log(f"{len(samples):,} training images, {len(known)} known classes ({len(introduced)} new)")
 
+    # The protocol gives earlier classes' boxes only in the images on the replay list.
+    new = [sample.only(introduced) for sample in samples]
+
     # 1. Pseudo-labels
-    proposals = given_proposals(samples, replayed, config, classes, task)
+    proposals = given_proposals(new, replayed, config, classes, task)
     if proposals is None:
-        proposals = make_proposals(run, model, everything, task)
+        proposals = make_proposals(run, model, _one_for_each_id(new + replayed), task)
 
     # 2. Training, with the labels of this task's classes alone
-    current = add_pseudo_labels([s.only(introduced) for s in samples], proposals, classes, config)
+    current = add_pseudo_labels(new, proposals, classes, config)
     schedule = config.train if task == 1 else config.train_later
     state = fit(model, current, schedule, run, "train", optimizer_state=state)
 
@@ -73,16 +75,16 @@ def train_task(run: Run[Config], benchmark: Benchmark, task: int) -> Checkpoint[
         return authors or select_exemplars(run, model, current, introduced, earlier, task)
 
     kept = set(read_lines(once(run.folder / "exemplars.txt", select, _write_lines)))
-    labelled = add_pseudo_labels(everything, proposals, classes, config)
-    exemplars = [sample for sample in labelled if sample.id in kept]
+    exemplars = [sample for sample in _one_for_each_id(samples + replayed) if sample.id in kept]
+    exemplars = add_pseudo_labels(exemplars, proposals, classes, config)
 
     # 4. Replay, with the labels of every known class
     if task > 1 and config.replay.replay and exemplars:
         state = state if config.replay.keep_moments else OptimizerState()
         state = fit(model, exemplars, config.train_replay, run, "replay", optimizer_state=state)
 
-    # 5. Thresholds
-    fit_thresholds(run, model, labelled)
+    # 5. Thresholds, on images in which every known object is labelled
+    fit_thresholds(run, model, exemplars if task > 1 and exemplars else current)
 
     return run.finish(
         model,
