@@ -19,6 +19,7 @@ from util.errors import UserError, one_line_errors
 
 
 def get_parser() -> Parser:
+    """Returns the parser of this command's flags."""
     parser = Parser(__doc__)
     add = parser.add_argument
     add("--checkpoint", type=Path, required=True, metavar="PATH", help="as for predict.py")
@@ -31,13 +32,15 @@ def get_parser() -> Parser:
 
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
+    """Opens the checkpoint, and writes it as an ONNX file."""
     args = get_parser().parse_args(argv)
     if args.output.suffix.lower() != ".onnx":
         raise UserError(f"--output {args.output} must end in .onnx")
 
     from engine.deploy.detector import Detector  # torch is slow to import
-    from engine.deploy.onnx_export import write_onnx
+    from engine.deploy.onnx_export import require_replaceable, write_onnx
 
+    require_replaceable(args.output)
     options = override(DetectorOptions(precision="fp32", device="cpu"), vars(args))
     detector = Detector(args.checkpoint, options)
     write_onnx(detector, args.output)

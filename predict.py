@@ -1,26 +1,40 @@
 """Find the known and the unknown objects in images and videos.
 
 Writes DIR/detections.json, and each input with its boxes under DIR/drawn/. With --discover, it
-also groups the unknown objects by their looks, on a page where you can name them.
+also groups similar unknown objects, on a page where you can name them.
 
 examples:
   python predict.py --checkpoint runs/scenes/o1o/task1 --output found photos/ clip.mp4
   python predict.py --checkpoint runs/parts/o1o/task1 --output found --discover new_photos/
+  python predict.py --checkpoint runs/parts/o1o/task1 --output found --yolo new_photos/
 """
 
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from engine.config.common import DetectorOptions
-from evaluation.results import write_detections
+from engine.deploy.inputs import find_inputs
+from engine.deploy.output_folder import DETECTIONS, DRAWN, NOT_DONE, RETIRED_PAGES, OutputFolder
+from engine.discovery.assets import ASSETS
+from engine.discovery.page import GROUPS, PAGE
 from util.config import Parser, add_flags, override, require_positive
-from util.errors import UserError, one_line_errors
-from util.image_files import find_inputs
-from util.process import tune_allocators
+from util.errors import one_line_errors
+from util.outputs import claim_outputs, lock_outputs
+from util.process import log, tune_allocators
+from util.report import InputReport
+
+if TYPE_CHECKING:
+    from engine.deploy.detector import Detector
+    from engine.deploy.predict import Prediction
+
+MAX_PRINTED_FAULTS = 20
 
 
 def get_parser() -> Parser:
+    """Returns the parser of this command's flags."""
     parser = Parser(__doc__, "INPUT...")
     add = parser.add_argument
     add("inputs", type=Path, nargs="+", metavar="INPUT", help="images, videos or folders")
@@ -33,6 +47,8 @@ def get_parser() -> Parser:
     )
     add("--output", type=Path, default="predictions", metavar="DIR", help="default: predictions")
     add("--discover", action="store_true", help="also write discover.html and discovered.json")
+    add("--yolo", action="store_true", help="also write a YOLO dataset, in DIR/yolo/")
+    add("--coco", action="store_true", help="also write a COCO dataset, in DIR/coco/")
     add("--every", type=int, default=1, metavar="N", help="take every Nth frame (default: 1)")
     add_flags(parser, DetectorOptions, "detector")
     return parser
@@ -40,34 +56,89 @@ def get_parser() -> Parser:
 
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
+    """Finds the inputs, opens the detector, replaces the folder's results and says what it did."""
     args = get_parser().parse_args(argv)
     require_positive(args, "every")
-    options, output = override(DetectorOptions(), vars(args)), args.output
-    if (output / "config.json").exists() or (output / "metrics.json").exists():
-        raise UserError(f"{output} holds a run's own detections; choose another --output")
-    inputs = find_inputs(args.inputs, skipped=[output / "drawn", output / "frames"])
+    options = override(DetectorOptions(), vars(args))
+    report = InputReport()
+    inputs = find_inputs(args.inputs, report)
+    for line in report.lines():
+        log(line)
     tune_allocators()
 
     from engine.deploy.detector import Detector  # torch is slow to import
-    from engine.deploy.discover import GROUPS, PAGE
-    from engine.deploy.predict import Prediction
-    from engine.run import locked
 
     detector = Detector(args.checkpoint, options)
-    prediction = Prediction(detector, output, args.every, args.discover)
-    with locked(output):
-        write_detections(output / "detections.json", prediction.results(inputs))
-        groups = prediction.discovery and prediction.discovery.write(output, detector.names)
-    counts = prediction.counts
-    print(
-        f"{counts['known']:,} known and {counts['unknown']:,} unknown objects in "
-        f"{counts['images']:,} images: {output / 'detections.json'}, {output / 'drawn'}"
-    )
-    if prediction.discovery:
-        print(f"{groups} groups to name: open {output / PAGE}. As COCO JSON: {output / GROUPS}")
-    for fault in prediction.faults:
+    # Teaching will need the features of discovered images again, but of few of a video's frames.
+    has_video = any(source.is_video for source in inputs)
+    if "feature_cache" in args or (args.discover and not has_video):
+        detector.cache_features()
+    formats = [name for name in ("yolo", "coco") if getattr(args, name)]
+    names = [DETECTIONS, DRAWN, NOT_DONE, RETIRED_PAGES, *formats]
+    names += [PAGE, GROUPS, ASSETS] if args.discover else []
+    claim_outputs(args.output, "predictions", names)
+    with lock_outputs(args.output):
+        output = OutputFolder(args.output)
+        output.require_replaceable()
+        prediction = build_prediction(args, detector, output, formats)
+        prediction.run(inputs)
+    print_summary(prediction, len(inputs))
+
+
+def build_prediction(
+    args: Namespace,
+    detector: "Detector",
+    output: OutputFolder,
+    formats: Sequence[str],
+) -> "Prediction":
+    """Returns the job that the flags ask for, importing only the parts that it needs."""
+    from engine.deploy.predict import Prediction
+
+    discovery, exports = None, []
+    if args.discover:
+        from engine.discovery.collect import Discovery
+
+        start = args.checkpoint if detector.is_teachable else None
+        flags = [
+            f"--{name}={getattr(args, name)}" for name in ("benchmark", "task") if name in args
+        ]
+        discovery = Discovery(output.path, detector.names, start, flags)
+    if formats:
+        from engine.deploy.dataset_export import EXPORTS
+
+        exports = [EXPORTS[name](output, detector.classes, len(detector.names)) for name in formats]
+    return Prediction(detector, output, args.every, discovery, exports)
+
+
+def print_summary(prediction: "Prediction", input_count: int) -> None:
+    """Says what was written and what was not done, and exits with a status to match."""
+    counts, folder = prediction.counts, prediction.output.path
+    if counts["images"]:
+        log(
+            f"{counts['known']:,} known and {counts['unknown']:,} unknown objects in "
+            f"{counts['images']:,} images: {folder / DETECTIONS}, {folder / DRAWN}"
+        )
+        for export in prediction.exports:
+            log(f"Model-labelled {export.folder.upper()} dataset: {folder / export.folder}")
+        if prediction.discovery:
+            log(
+                f"{counts['groups']} groups to name: open {folder / PAGE}. "
+                f"As COCO JSON: {folder / GROUPS}"
+            )
+    faults = list(prediction.faults.values())
+    for fault in faults[:MAX_PRINTED_FAULTS]:
         print(f"error: {fault}", file=sys.stderr)
-    if prediction.faults:
+    listed = f"; {folder / NOT_DONE} lists them" if counts["images"] else ""
+    if len(faults) > MAX_PRINTED_FAULTS:
+        print(f"{len(faults):,} files failed in all{listed}", file=sys.stderr)
+    if unfinished := prediction.unfinished:
+        print(
+            f"interrupted: {len(unfinished):,} of {input_count:,} files were not done, from "
+            f"{unfinished[0].path} on{listed}",
+            file=sys.stderr,
+        )
+        raise SystemExit(130)
+    if faults:
         raise SystemExit(1)
 
 

@@ -19,15 +19,15 @@ def predict_detections(
     scoring: str | None,
 ) -> list[Detections]:
     """Returns each image's unfiltered detections, in the pixels of the original image."""
-    *tensors, extra_tensors = model.predict(batch, scoring)
-    images, boxes, scores, labels = (tensor.cpu().numpy() for tensor in tensors)
-    extras = {name: tensor.cpu().numpy() for name, tensor in extra_tensors.items()}
+    predictions = model.predict(batch, scoring)
+    images, boxes, scores, labels = (tensor.cpu().numpy() for tensor in predictions[:4])
+    extras = {name: tensor.cpu().numpy() for name, tensor in predictions.extras.items()}
     if not all(np.isfinite(values).all() for values in (boxes, scores, *extras.values())):
         raise UserError("the model's outputs are not finite; try --precision fp32")
     boxes = boxes * np.array([sample.size * 2 for sample in samples], np.float32)[images]
     found = Detections(boxes, scores, labels, classes)
     if "roi_confidence" in extras:
-        ood_scores = {scoring: extras["ood_scores"]} if scoring else {}
+        ood_scores = {scoring: extras["ood_scores"].astype(float)} if scoring else {}
         found = OodDetections(boxes, scores, labels, classes, extras["roi_confidence"], ood_scores)
     return [found.select(images == index) for index in range(len(samples))]
 

@@ -10,7 +10,7 @@ __version__ = "0.1.0"
 
 
 def load(checkpoint: str | PathLike[str], **options: Any) -> "Detector":
-    """Open the folder of a task or an OOD run, a checkpoint, or an official O1O file.
+    """Opens the folder of a task or an OOD run, a checkpoint, or an official O1O file.
 
     The options are `predict.py`'s flags, with underscores: min_score, short_side, scoring,
     precision, device and font; for an official file benchmark, task and threshold; and for an

@@ -15,8 +15,8 @@ import export
 import oddspot
 from datasets.scenes.cache import read_scenes
 from datasets.transforms import ImageConfig, for_inference
-from engine.deploy.onnx_export import OPSET, resizing
-from tests.conftest import ROOT
+from engine.deploy.onnx_export import OPSET, require_replaceable, resizing
+from tests.conftest import ROOT, error_of
 from util.images import read_image
 from util.structures import Sample
 
@@ -32,7 +32,10 @@ def resized(image, config):
 @example(1, 1, 1)
 def test_the_graph_resizes_as_pillow_does(width, height, multiple):
     image = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
-    config, sample = ImageConfig(56, 100, multiple=multiple), Sample("", Path(), (width, height))
+    config, sample = (
+        ImageConfig(short_side=56, long_side=100, multiple=multiple),
+        Sample("", Path(), (width, height)),
+    )
     expected = for_inference(Image.fromarray(image), sample, config).pixels
     np.testing.assert_allclose(resized(image, config).astype(int), expected, atol=1)
 
@@ -63,6 +66,16 @@ def compare(run, path, sizes):
 
 def test_an_open_world_detector(trained, tmp_path):
     compare(trained / "task1", tmp_path / "model.onnx", [(96, 96), (131, 75)])
+    require_replaceable(tmp_path / "model.onnx")
+
+
+def test_another_programs_file_is_not_overwritten(trained, tmp_path, capsys):
+    path = tmp_path / "model.onnx"
+    other = onnx.helper.make_model(resizing(ImageConfig())).SerializeToString()
+    for content in (other, b"not a model", b""):
+        path.write_bytes(content)
+        line = error_of(capsys, export.main, "--checkpoint", trained / "task1", "--output", path)
+        assert "was not written by oddspot" in line and path.read_bytes() == content
 
 
 @pytest.mark.parametrize("method", ["sr_vae", "plain"])

@@ -9,7 +9,14 @@ from PIL import Image
 
 from util.bit_depth import to_8_bits
 from util.errors import UserError
-from util.images import check_image, from_array, read_image, read_image_frames, upright_size
+from util.images import (
+    check_image,
+    from_array,
+    read_image,
+    read_image_frames,
+    to_upright_rgb,
+    upright_size,
+)
 from util.video import is_video, read_frames
 
 
@@ -85,12 +92,22 @@ def test_an_8_bit_image_in_a_deeper_type_keeps_its_levels(grey):
     assert np.array_equal(to_8_bits(exposed.astype(np.uint16) * 16), exposed)
 
 
-@pytest.mark.parametrize(("codec", "pixels"), [("png", "rgb48be"), ("tiff", "rgb48le")])
+@pytest.mark.parametrize(
+    ("codec", "pixels"),
+    [("png", "rgb48be"), ("png", "rgba64be"), ("tiff", "rgb48le"), ("ppm", "rgb48be")],
+)
 def test_a_12_bit_colour_image_keeps_its_colours(grey, tmp_path, codec, pixels):
     colour = np.stack([grey, grey[::-1], 255 - grey], -1)
     deep = colour.astype(np.uint16) * 16
     path = encode(tmp_path / f"a.{codec}", [deep], codec, pixels, given="rgb48le")
     assert difference(read_image(path, (128, 96)), colour).max() == 0
+    with Image.open(path) as image:  # as oddspot.load may be given it, and more than once
+        assert all(difference(to_upright_rgb(image), colour).max() == 0 for _ in range(2))
+
+
+def test_a_12_bit_grey_image_may_have_alpha(grey, tmp_path):
+    path = encode(tmp_path / "a.png", [grey * np.uint16(16)], "png", "ya16be", given="gray16le")
+    assert difference(read_image(path), grey).max() <= 1
 
 
 def test_a_turned_tiff_is_turned_once(grey, tmp_path):

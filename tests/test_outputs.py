@@ -2,6 +2,7 @@
 
 import json
 import os
+import zipfile
 
 import numpy as np
 import pytest
@@ -74,6 +75,10 @@ def test_content_decides_what_is_an_image_or_a_video(tmp_path):
     write(tmp_path, "damaged.jpg", "a.txt", "a.json", "a.xml", "a.nfo", "README", text="hi\n" * 999)
     np.save(tmp_path / "a.npy", np.random.default_rng(0).random(5000))
     (tmp_path / "weights.bin").write_bytes(np.random.default_rng(0).bytes(64000))
+    image.save(tmp_path / "report.pdf")
+    with zipfile.ZipFile(tmp_path / "photos.zip", "w") as archive:
+        for number in range(9):
+            archive.write(tmp_path / "a", f"{number}.jpg")
     images = found(tmp_path)
     assert images == ["a", "b.dat", "c.PGM", "damaged.jpg"]
     others = [path for path in files_under(tmp_path) if path.name not in images]

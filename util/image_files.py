@@ -11,13 +11,11 @@ from pathlib import Path
 
 from PIL import Image
 
-from util.errors import UserError
 from util.images import image_formats, is_thumbnail
 from util.outputs import is_output, outputs_in
 from util.report import InputReport
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".avif", ".bmp", ".tif", ".tiff", ".webp")
-VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mpg", ".mpeg")
 CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x19]")  # no text file holds one
 SKIPPED_OUTPUTS = "files and folders skipped because oddspot wrote them"
 
@@ -143,39 +141,20 @@ def images_under(folder: Path, suffixes: Sequence[str] = IMAGE_SUFFIXES) -> list
     ]
 
 
-def _relative(paths: Sequence[Path]) -> list[Path]:
+def relative_names(paths: Sequence[Path]) -> list[Path]:
+    """Returns each absolute path from the deepest folder that holds them all."""
     common = os.path.commonpath([path.parent for path in paths])
     return [path.relative_to(common) for path in paths]
 
 
 def distinct_ids(paths: Sequence[Path]) -> list[str]:
-    """The stems of distinct absolute paths, made longer only where they collide."""
-    names = _relative(paths)
+    """Returns the stems of distinct absolute paths, with folder and suffix where they collide."""
+    names = relative_names(paths)
     ids = [name.stem for name in names]
-    for longer in ([name.with_suffix("") for name in names], names):
+    for longer_names in ([name.with_suffix("") for name in names], names):
         uses = Counter(map(str.casefold, ids))  # some file systems ignore case
         ids = [
-            i if uses[i.casefold()] == 1 else n.as_posix() for i, n in zip(ids, longer, strict=True)
+            image_id if uses[image_id.casefold()] == 1 else name.as_posix()
+            for image_id, name in zip(ids, longer_names, strict=True)
         ]
     return ids
-
-
-def find_inputs(inputs: Sequence[Path], skipped: Sequence[Path]) -> list[tuple[str, str, Path]]:
-    """Each image's and video's id, file name and path. `skipped` are folders that we write."""
-    paths: dict[Path, None] = {}
-    skipped = [folder.resolve() for folder in skipped]
-    for given in inputs:
-        if not given.exists():
-            raise UserError(f"{given} does not exist; check the path")
-        if any(map(given.resolve().is_relative_to, skipped)):
-            raise UserError(f"{given} would be overwritten; choose another --output")
-        root = Path(os.path.abspath(given))  # noqa: PTH100 - a link keeps its own name
-        # An iPhone's format is listed so that it is named as unreadable, not passed over.
-        found = images_under(root, (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".heic"))
-        found = [p for p in found if not any(map(p.parent.resolve().is_relative_to, skipped))]
-        if root.is_dir() and not found:
-            suffixes = " ".join(IMAGE_SUFFIXES + VIDEO_SUFFIXES)
-            raise UserError(f"{given} holds no images or videos ({suffixes}); check the path")
-        paths |= dict.fromkeys(found or [root])
-    names = map(Path.as_posix, _relative(list(paths)))
-    return list(zip(distinct_ids(list(paths)), names, paths, strict=True))

@@ -1,26 +1,24 @@
 """Decoding images to upright 8-bit RGB."""
 
 import os
-import re
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from itertools import count, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
 from util.bit_depth import to_8_bits
+from util.deep_colour import decode_deep_colour, has_deep_colour
 from util.errors import UserError, first_line
 from util.structures import Array
 
 MAX_PIXELS = 120_000_000
-DEEP_COLOUR = re.compile(r"(RGB[AX]?|[RGBA]);16([BLN])")  # Pillow's names of 16-bit layouts
 END_OF_JPEG = b"\xff\xd9"
 
 # Pillow warns from 89 million pixels on; MAX_PIXELS is the limit that we state and enforce.
@@ -80,6 +78,7 @@ def _require_size(image: Image.Image) -> None:
 
 def from_array(pixels: Array) -> Image.Image:
     """Returns grey, RGB or RGBA pixels of any depth, with channels last, as an 8-bit RGB image."""
+    pixels = np.asarray(pixels)
     channels = pixels.shape[2:]
     has_layout = pixels.ndim >= 2 and channels in ((), (1,), (3,), (4,))
     if not has_layout or pixels.dtype.kind not in "buif" or not pixels.size:
@@ -95,9 +94,8 @@ def from_array(pixels: Array) -> Image.Image:
 
 def to_rgb(image: Image.Image) -> Image.Image:
     """Returns a copy in 8-bit RGB, without metadata. It is not turned upright."""
-    if isinstance(image, ImageFile.ImageFile) and _has_deep_colour(image):
-        low_bytes = _low_bytes(image)
-        return from_array(np.asarray(image).astype(np.uint16) << 8 | low_bytes)
+    if isinstance(image, ImageFile.ImageFile) and has_deep_colour(image):
+        return from_array(decode_deep_colour(image))
     if image.mode.startswith(("I", "F")):
         pixels = np.asarray(image)
         # Pillow holds a TIFF's unsigned 32-bit values as signed ones.
@@ -106,32 +104,6 @@ def to_rgb(image: Image.Image) -> Image.Image:
     rgb = image.convert("RGB")
     rgb.info = {}  # or whoever receives it might turn it again
     return rgb
-
-
-def _has_deep_colour(image: ImageFile.ImageFile) -> bool:
-    """Tells whether an image that is yet to be decoded has 16 bits for each colour."""
-    return bool(image.fp and image.tile and DEEP_COLOUR.search(str(image.tile[0].args)))
-
-
-def _low_bytes(image: ImageFile.ImageFile) -> Array:
-    """Returns the low byte of each 16-bit colour value.
-
-    Pillow keeps only the high bytes, which leaves a 12-bit camera's image black. Decoding the
-    file once more with the byte order swapped gives the others.
-    """
-    assert image.fp is not None
-    twin = Image.open(image.fp, formats=image_formats())
-    twin.seek(image.tell())
-    twin.tile = [tile._replace(args=_swap_byte_order(tile.args)) for tile in twin.tile]
-    return np.asarray(twin)
-
-
-def _swap_byte_order(decoder_args: Any) -> Any:
-    if isinstance(decoder_args, tuple):
-        return (_swap_byte_order(decoder_args[0]), *decoder_args[1:])
-    layout = str(decoder_args)
-    is_big_endian = layout[-1] == "B" or (layout[-1] == "N" and sys.byteorder == "big")
-    return layout[:-1] + ("L" if is_big_endian else "B")
 
 
 def to_upright_rgb(image: Image.Image) -> Image.Image:
@@ -148,7 +120,11 @@ def _turn_upright(rgb: Image.Image, original: Image.Image) -> None:
 
 def _orientation(image: Image.Image) -> object:
     """Returns the EXIF orientation that is left to apply. Pillow itself applies a TIFF's."""
-    return 1 if image.format == "TIFF" else image.getexif().get(Tag.Orientation, 1)
+    if image.format == "TIFF":
+        return 1
+    if isinstance(image, ImageFile.ImageFile) and has_deep_colour(image):
+        return Image.Image.getexif(image).get(Tag.Orientation, 1)  # PNG's would decode at 8 bits
+    return image.getexif().get(Tag.Orientation, 1)
 
 
 def _upright_size(image: Image.Image) -> tuple[int, int]:
@@ -165,7 +141,7 @@ def upright_size(path: Path) -> tuple[int, int]:
 def read_image(path: Path, annotated_size: tuple[int, int] | None = None) -> Image.Image:
     """Decodes upright, unless the annotated size shows that the boxes are on the stored pixels."""
     with opened(path) as image:
-        rgb = to_rgb(image)  # first: reading a PNG's orientation decodes it, at 8 bits
+        rgb = to_rgb(image)
         if image.size != annotated_size or _upright_size(image) == annotated_size:
             _turn_upright(rgb, image)
         return rgb
@@ -175,7 +151,7 @@ def is_plain(path: Path) -> bool:
     """Tells whether every program reads the file as we do: an upright 8-bit JPEG or PNG."""
     with opened(path) as image:
         is_usual = image.format in ("JPEG", "PNG") and image.mode in ("RGB", "L")
-        return is_usual and not _has_deep_colour(image) and _orientation(image) == 1
+        return is_usual and not has_deep_colour(image) and _orientation(image) == 1
 
 
 def is_thumbnail(image: Image.Image) -> bool:

@@ -10,6 +10,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -91,10 +92,20 @@ def outputs_in(folder: Path, present: Collection[str] | None = None) -> set[str]
     return {name for name in present if _matches(name, claimed)} if claimed else set()
 
 
+def outputs_among(paths: Iterable[Path]) -> set[Path]:
+    """Returns the paths that a command wrote, or that lie in such a folder. Links are followed."""
+    names_in = cache(outputs_in)
+    outputs = set()
+    for path in paths:
+        real = path.resolve()
+        if any(part.name in names_in(part.parent) for part in (real, *real.parents[:-1])):
+            outputs.add(path)
+    return outputs
+
+
 def is_output(path: Path) -> bool:
-    """Tells whether a command wrote `path`, or a folder above it. Links are followed."""
-    path = path.resolve()
-    return any(part.name in outputs_in(part.parent) for part in (path, *path.parents[:-1]))
+    """Tells whether a command wrote `path`, or a folder above it. It lists each of those."""
+    return bool(outputs_among([path]))
 
 
 def _listing(folder: Path) -> list[str]:

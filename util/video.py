@@ -48,6 +48,10 @@ def _video_stream(video: InputContainer) -> av.VideoStream | None:
     return next((s for s in video.streams.video if not s.disposition & cover_art), None)
 
 
+def _is_bare_stream(video: InputContainer) -> bool:
+    return bool(video.format.flags & av.format.Flags.no_timestamps.value)
+
+
 def is_video(path: Path) -> bool:
     """Tells whether PyAV decodes a frame of the file, or it is a damaged file of a video's suffix.
 
@@ -58,6 +62,9 @@ def is_video(path: Path) -> bool:
         return False
     with suppress(UserError), _opened(path) as video:
         if (stream := _video_stream(video)) is None:
+            return False
+        # FFmpeg takes any archive or document that holds JPEGs for a bare stream of them.
+        if _is_bare_stream(video) and not has_video_suffix(path):
             return False
         for packet in islice(video.demux(stream), PROBED_PACKETS):
             with suppress(av.InvalidDataError):
@@ -129,7 +136,7 @@ def _stated_seconds(video: InputContainer, stream: av.VideoStream) -> float:
     """Returns the length that the header states, or 0."""
     if video.format.name == "avi":  # FFmpeg shortens the duration of a cut file, but not this
         return float(stream.frames * (stream.time_base or 0))
-    if video.format.flags & av.format.Flags.no_timestamps.value:  # a guess from the bit rate
+    if _is_bare_stream(video):  # its duration is a guess from the bit rate
         return 0
     return (video.duration or 0) / av.time_base
 

@@ -1,6 +1,7 @@
-"""What `oddspot.load` returns."""
+"""The detector that `oddspot.load` returns, and that `predict.py` and `export.py` use."""
 
-from collections.abc import Sequence
+import io
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -9,164 +10,132 @@ from typing import overload
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 
 from datasets.loader import collate
-from datasets.staged import host_of
-from datasets.transforms import MAX_SIDE, for_inference
-from engine.build import require_offered, restore_model, restore_ood_model
-from engine.checkpoint import Checkpoint, open_checkpoint
+from datasets.transforms import MAX_SIDE, ImageConfig, for_inference
+from engine.checkpoint import open_checkpoint
 from engine.config.common import DetectorOptions, Machine
-from engine.config.ood import OodConfig
-from engine.config.open_world import Config
-from engine.features import embed_crops, pretrained_feature_maps
-from engine.infer import ood_detections, postprocess_ood, to_detections
-from engine.ood.encoders import text_vectors
-from engine.open_world.thresholds import postprocess
+from engine.deploy.restore import restore
+from engine.predictions import postprocess, predict_detections
 from engine.runtime import Runtime
-from models.oca import OCA
-from models.segments import foreground_boxes
+from models.novelty import box_embedding
 from util.batch import Batch
-from util.boxes import iou
-from util.config import override_sections
-from util.draw import draw_detections, load_font
+from util.draw import LARGEST_SIDE, draw_detections, load_font
 from util.errors import UserError
-from util.images import read_image, to_rgb
-from util.structures import UNKNOWN, Array, ClassSplit, Detections, Sample, name_key
+from util.files import file_stamp
+from util.images import from_array, read_image, to_upright_rgb
+from util.structures import Array, Detections, Sample
 
-Picture = str | PathLike[str] | Image.Image | Array
-
-
-def _upright_rgb(picture: Picture) -> Image.Image:
-    if isinstance(picture, str | PathLike):
-        return read_image(Path(picture))
-    if isinstance(picture, Image.Image):
-        return to_rgb(ImageOps.exif_transpose(picture))
-    pixels = np.asarray(picture)
-    if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
-        raise UserError(
-            f"an image array must be H x W x 3 uint8 RGB, not {pixels.shape} {pixels.dtype}"
-        )
-    return Image.fromarray(pixels)
-
-
-def _draw(picture: Picture, font: str | None, found: Detections) -> Image.Image:
-    return draw_detections(_upright_rgb(picture), found, font=font)
-
-
-class _OpenWorld:
-    def __init__(
-        self, stored: Checkpoint[Config], options: DetectorOptions, runtime: Runtime
-    ) -> None:
-        default = "objectness" if stored.config.model.objectness else "paper"
-        settings = {"scoring": options.scoring or default, "threshold": options.threshold}
-        config = override_sections(stored.config, settings)
-        self.model, self.scoring = (
-            restore_model(stored, config, runtime.device),
-            config.evaluation.scoring,
-        )
-        self.names = stored.classes.names[: stored.classes.known(stored.task)]
-
-    def __call__(self, batch: Batch, sample: Sample, min_score: float | None) -> Detections:
-        selected = self.model.detect(batch, self.scoring)
-        (found,) = to_detections(selected, [sample], self.model.classes)
-        return postprocess(found, self.model, self.scoring, min_score)
-
-
-class _TwoStage:
-    def __init__(
-        self, stored: Checkpoint[OodConfig], options: DetectorOptions, runtime: Runtime
-    ) -> None:
-        self.model, self.classes = restore_ood_model(stored, runtime.device), stored.classes
-        usable = self.model.usable_scores  # iOD and OCA have none
-        pretrained = stored.config.model.backbone_weights.lower() != "none"
-        wanted = options.scoring or ("distance" if pretrained else "energy")  # of a plain run's
-        if options.scoring and not usable:
-            raise UserError(f"{stored.path} calls nothing unknown; drop --scoring")
-        require_offered(options.scoring, usable, options.threshold is not None)
-        self.scoring = next((name for name in usable if name == wanted), (None, *usable)[-1])
-        if options.names is not None and isinstance(self.model, OCA):
-            self.classes = _take_vocabulary(self.model, options.names, stored, runtime)
-        self.names = self.classes.names[: getattr(self.model, "known", self.model.classes)]
-
-    def __call__(self, batch: Batch, sample: Sample, min_score: float | None) -> Detections:
-        names = [self.scoring] if self.scoring else []
-        (found,) = ood_detections(self.model, batch, [sample], self.classes, names)
-        return postprocess_ood(found, self.model, self.scoring, min_score)
-
-
-def _take_vocabulary(
-    model: OCA, given: str | Sequence[str], stored: Checkpoint[OodConfig], runtime: Runtime
-) -> ClassSplit:
-    """A name that it was trained with keeps its vector; only the others need the encoder."""
-    typed = given.split(",") if isinstance(given, str) else given
-    names = tuple({name_key(name): name.strip() for name in typed if name.strip()}.values())
-    if not names or UNKNOWN in map(name_key, names):
-        raise UserError(f'--names must list class names other than {UNKNOWN}, such as "cat, mug"')
-    labels = torch.tensor([stored.classes.label_or_unknown(name) for name in names])
-    new = labels == stored.classes.unknown
-    vectors = model.vectors.cpu()[labels.masked_fill(new, 0)]
-    if unseen := [name for name, is_new in zip(names, new, strict=True) if is_new]:
-        vectors[new] = torch.from_numpy(
-            text_vectors(stored.provenance["encoder"], unseen, runtime)
-        ).float()
-    model.use_vocabulary(vectors)
-    return ClassSplit.flat(names)
+ImageLike = str | PathLike[str] | Image.Image | Array
+Size = tuple[int, int]  # width, height
 
 
 class Detector:
+    """Finds known and unknown objects. Call it on an image, or on a list of images."""
+
     def __init__(self, checkpoint: str | PathLike[str], options: DetectorOptions) -> None:
-        self.runtime = Runtime(Machine(options.device, options.precision))
-        self.font = options.font
+        machine = Machine(
+            device=options.device, precision=options.precision, feature_cache=options.feature_cache
+        )
+        runtime = Runtime(machine)
+        self.font, self.min_score = options.font, options.min_score
         if self.font:
-            load_font(13, self.font)  # a wrong one shows now
+            load_font(13, self.font)  # so that a wrong file is refused now
         stored = open_checkpoint(Path(checkpoint), options.benchmark, options.task)
         stored.require(options.benchmark, options.task)
-        if options.names is not None and host_of(stored.config.data.benchmark) != "oca":
-            raise UserError(f"{stored.path} is not an open-vocabulary detector; drop --names")
-        self.runtime = self.runtime.for_weights(stored.provenance)
-        self._find = (_TwoStage if stored.program == "ood" else _OpenWorld)(
-            stored, options, self.runtime
-        )
-        self.model, self.scoring = self._find.model, self._find.scoring
-        images, self.min_score = stored.config.images, options.min_score
-        short = options.short_side or images.short_side
-        long = max(images.long_side, min(images.long_side * short // images.short_side, MAX_SIDE))
-        self.images = replace(images, short_side=short, long_side=long)
-        self.names = self._find.names
-
-    def describe(self, image: Image.Image, boxes: Array) -> Array:
-        """(N, D) at unit length: what each box of an upright RGB image looks like."""
-        return embed_crops(self.model.backbone, image, boxes, self.runtime)
-
-    def wholeness(self, image: Image.Image, boxes: Array) -> Array:
-        """(N,): each box's IoU with a patch of foreground. Parts and background have little."""
-        with torch.no_grad(), self.runtime.autocast():
-            (features,) = (
-                pretrained_feature_maps(self.model.backbone, self._batch(image)[0]).cpu().numpy()
-            )
-        patches = foreground_boxes(features) * (image.size * 2)
-        return np.asarray(iou(boxes[:, None], patches).max(1, initial=0))
-
-    def _batch(self, image: Image.Image) -> tuple[Batch, Sample]:
-        sample = Sample("", Path(), image.size)
-        return collate([for_inference(image, sample, self.images)]).to(self.runtime.device), sample
+        self.runtime = runtime.for_weights(stored.provenance)
+        self.model, self.classes, self.scoring = restore(stored, options, self.runtime)
+        self.names = self.classes.names[: self.model.known]
+        self.images = _with_short_side(stored.config.images, options.short_side)
+        self.is_teachable = stored.program == "open_world"
 
     @overload
-    def __call__(self, image: Picture) -> Detections: ...
+    def __call__(self, image: ImageLike) -> Detections: ...
     @overload
-    def __call__(self, image: list[Picture] | tuple[Picture, ...]) -> list[Detections]: ...
+    def __call__(self, image: list[ImageLike] | tuple[ImageLike, ...]) -> list[Detections]: ...
     def __call__(
-        self, image: Picture | list[Picture] | tuple[Picture, ...]
+        self, image: ImageLike | list[ImageLike] | tuple[ImageLike, ...]
     ) -> Detections | list[Detections]:
-        """Takes a path, a PIL image or an H x W x 3 uint8 RGB array; a list gives a list."""
+        """Detects objects in a path, a PIL image or an array. A list gives a list."""
         if isinstance(image, list | tuple):
             return [self(item) for item in image]
-        upright = _upright_rgb(image)
+        if isinstance(image, str | PathLike):
+            path = Path(image)
+            rgb = read_image(path)
+            reread = partial(_read_unchanged, path.absolute(), file_stamp(path))
+        else:
+            rgb = to_upright_rgb(image) if isinstance(image, Image.Image) else from_array(image)
+            reread = partial(_decompressed, _compressed(rgb))
+        found = self.postprocess(self.predict(self.prepare(rgb), rgb.size), rgb.size)
+        return replace(found, drawer=partial(_draw, reread, self.font))
+
+    def prepare(self, image: Image.Image) -> Batch:
+        """Returns an upright RGB image as a batch of one, at the model's size and on the CPU."""
+        return collate([for_inference(image, _blank_sample(image.size), self.images)])
+
+    def predict(self, batch: Batch, size: Size) -> Detections:
+        """Returns the unfiltered detections of a prepared image, whose original has this size."""
+        batch, samples = batch.to(self.runtime.device), [_blank_sample(size)]
         with torch.no_grad(), self.runtime.autocast():
-            found = self._find(*self._batch(upright), self.min_score)
-        if self.min_score != 0:
-            found = replace(
-                found, boxes=found.boxes.clip(0, np.array(upright.size * 2, np.float32))
-            )
-        return replace(found, drawer=partial(_draw, image, self.font))
+            (found,) = predict_detections(self.model, batch, samples, self.classes, self.scoring)
+        return found
+
+    def postprocess(self, found: Detections, size: Size) -> Detections:
+        """Returns the detections to show, clipped to the image. `min_score=0` changes nothing."""
+        if self.min_score == 0:
+            return found
+        shown = postprocess(found, self.model, self.scoring, self.min_score)
+        return replace(shown, boxes=shown.boxes.clip(0, np.array(size * 2, np.float32)))
+
+    def embed(self, batch: Batch, size: Size, boxes: Array) -> Array:
+        """Returns the L2-normalised embedding of each box of a prepared image, as (N, D)."""
+        from engine.features import pretrained_feature_maps  # slow to import
+
+        backbone, batch = self.model.backbone, batch.to(self.runtime.device)
+        _, stride = backbone.pretrained_shape
+        with torch.no_grad():
+            with self.runtime.autocast():
+                (features,) = pretrained_feature_maps(backbone, batch)
+            fractions = torch.from_numpy(boxes / (size * 2)).to(features)
+            cells = fractions * batch.sizes.repeat(1, 2) / stride
+            return box_embedding(features, cells).cpu().numpy()
+
+    def cache_features(self) -> None:
+        """Keeps a frozen backbone's features of later images in the cache folder, on a CPU."""
+        self.runtime.place(self.model)
+
+
+def _with_short_side(images: ImageConfig, short_side: int | None) -> ImageConfig:
+    """Returns the test size with another short side. The long side's limit grows with it."""
+    short_side = short_side or images.short_side
+    long_side = min(images.long_side * short_side // images.short_side, MAX_SIDE)
+    return replace(images, short_side=short_side, long_side=max(images.long_side, long_side))
+
+
+def _blank_sample(size: Size) -> Sample:
+    return Sample("", Path(), size)
+
+
+# A result must be able to draw itself without holding the caller's pixels, which are large and may
+# be overwritten. So it keeps a file's path, and of any other image a compressed copy.
+
+
+def _compressed(image: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG" if max(image.size) <= LARGEST_SIDE else "PNG", quality=90)
+    return buffer.getvalue()
+
+
+def _decompressed(content: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(content))
+
+
+def _read_unchanged(path: Path, stamp: str) -> Image.Image:
+    if not path.exists() or file_stamp(path) != stamp:
+        raise UserError(f"{path} has changed since it was detected; call draw() before that")
+    return read_image(path)
+
+
+def _draw(reread: Callable[[], Image.Image], font: str | None, found: Detections) -> Image.Image:
+    return draw_detections(reread(), found, font=font)

@@ -2,29 +2,32 @@
 
 import json
 import logging
+import os
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import onnx
 import torch
+from google.protobuf.message import DecodeError
 from torch import Tensor, nn
 
 from datasets.transforms import ImageConfig
 from engine.deploy.detector import Detector
-from engine.open_world.thresholds import shown_scores
-from models.two_stage import TwoStage
 from oddspot import __version__
 from util.batch import Batch, Targets
 from util.errors import UserError
 from util.files import atomic_write
+from util.outputs import foreign_file_error
+from util.structures import UNKNOWN
 
 OPSET = 18
-MOST_BYTES = 2**31 - 2**24  # of weights in one file, by the format's own limit
+MAX_WEIGHT_BYTES = 2**31 - 2**24  # the format limits a file to 2 GB
 
 
 def resizing(config: ImageConfig) -> onnx.GraphProto:
-    """`for_inference`, in ONNX's own terms: a traced one would hold for one shape of image."""
+    """Returns `for_inference` as a graph. A traced one would hold for only one shape of image."""
     numbers = {"short": config.short_side, "long": config.long_side, "most": 2 * config.long_side}
     numbers |= {"step": config.multiple, "one": 1}
     constants = ", ".join(f"double fit_{name} = {{{value}}}" for name, value in numbers.items())
@@ -58,66 +61,79 @@ def resizing(config: ImageConfig) -> onnx.GraphProto:
 
 
 class WholeDetector(nn.Module):
-    """From one image, and its resized pixels, to its best detections. Unknown is the label after
-    the known ones."""
+    """Wraps a model's `predict` for one image, with plain tensors in and out."""
 
     def __init__(self, detector: Detector) -> None:
         super().__init__()
-        self.model, self.unknown = detector.model, len(detector.names)
-        self.scoring: Any = detector.scoring
+        self.model, self.scoring = detector.model, detector.scoring
 
-    def forward(self, image: Tensor, pixels: Tensor) -> tuple[Tensor, ...]:
-        def size_of(pixels: Tensor) -> Tensor:
-            return torch.stack([torch.scalar_tensor(side) for side in pixels.shape[1::-1]])
+    def forward(self, image: Tensor, pixels: Tensor) -> dict[str, Tensor]:
+        """Returns the detections in the pixels of `image`, of which `pixels` is the resized copy.
 
+        Unknown is the label after the known ones.
+        """
         pixels = pixels.float()
-        batch = Batch(pixels[None], size_of(pixels)[None], None, Targets(*[torch.zeros(1, 0)] * 3))
-        if not isinstance(self.model, TwoStage):
-            boxes, scores, labels = (x[0] for x in self.model.detect(batch, self.scoring))
-            return boxes * size_of(image).repeat(2), scores, labels.clamp(max=self.unknown)
-        found = self.model.detect(batch)
-        boxes = found.rois[:, 1:] * (size_of(image) / size_of(pixels)).repeat(2)
-        if not self.scoring:
-            return boxes, found.scores, found.labels
-        ood_scores = self.model.ood_score(found, self.scoring)
-        cut = self.model.score_cuts[self.model.score_names.index(self.scoring)]
-        labels = found.labels.masked_fill(ood_scores < cut, self.unknown)
-        return boxes, found.scores, labels, ood_scores.float()
+        no_targets = Targets(torch.zeros(1, 0), torch.zeros(1, 0), torch.zeros(1, 0))
+        batch = Batch(pixels[None], _size(pixels)[None], None, no_targets)
+        found = self.model.predict(batch, self.scoring)
+        outputs = {
+            "boxes": found.boxes * _size(image).repeat(2),
+            "scores": found.scores,
+            "labels": found.labels.clamp(max=self.model.known),
+        }
+        if "ood_scores" in found.extras:
+            outputs["ood_scores"] = found.extras["ood_scores"].float()
+        return outputs
+
+
+def _size(pixels: Tensor) -> Tensor:
+    """Returns an image's width and height, as a tensor that follows the input's shape."""
+    height, width, _ = pixels.shape
+    return torch.stack([torch.scalar_tensor(width), torch.scalar_tensor(height)])
 
 
 def _metadata(detector: Detector) -> dict[str, Any]:
-    model = detector.model
-    if isinstance(model, TwoStage):
-        known = unknown = float(model.confidence_cut)
-    else:
-        known, unknown = shown_scores(model, str(detector.scoring))
+    thresholds = detector.model.display_thresholds(detector.scoring)
     return {
-        "names": [*detector.names, "unknown"],
+        "names": [*detector.names, UNKNOWN],
         "scoring": detector.scoring,
         "short_side": detector.images.short_side,
         "long_side": detector.images.long_side,
-        "min_known_score": known,
-        "min_unknown_score": unknown,
+        "min_known_score": thresholds.known,
+        "min_unknown_score": thresholds.unknown,
         "oddspot": __version__,
     }
 
 
+def require_replaceable(path: Path) -> None:
+    """Raises if something is at `path` that an earlier export did not write."""
+    if not os.path.lexists(path):
+        return
+    with suppress(OSError, DecodeError):
+        metadata = onnx.load(path, load_external_data=False).metadata_props
+        if any(entry.key == "oddspot" for entry in metadata):
+            return
+    raise foreign_file_error(path)
+
+
 def write_onnx(detector: Detector, path: Path) -> None:
+    """Writes the detector, with the resizing of its input and its metadata, as one file."""
     whole = WholeDetector(detector).eval().requires_grad_(False)
-    if sum(weights.nbytes for weights in whole.parameters()) > MOST_BYTES:
+    if sum(weights.nbytes for weights in whole.parameters()) > MAX_WEIGHT_BYTES:
         raise UserError("this model's weights pass ONNX's limit of 2 GB; export a smaller backbone")
-    outputs = ["boxes", "scores", "labels"]
-    outputs += ["ood_scores"] if isinstance(detector.model, TwoStage) and detector.scoring else []
+    # Four different sides, so that the exporter ties none to another.
+    image = torch.zeros(331, 443, 3, dtype=torch.uint8)
+    pixels = torch.zeros(337, 449, 3, dtype=torch.uint8)
     free = torch.export.Dim.DYNAMIC
     for logger in ("torch.onnx", "onnxscript"):
         logging.getLogger(logger).setLevel(logging.ERROR)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about the exporter's own internals
+        warnings.simplefilter("ignore")  # about the exporter's internals
         program = torch.onnx.export(
             whole,
-            tuple(torch.zeros(*size, 3, dtype=torch.uint8) for size in ((331, 443), (337, 449))),
+            (image, pixels),
             input_names=["image", "pixels"],
-            output_names=outputs,
+            output_names=list(whole(image, pixels)),
             opset_version=OPSET,
             dynamic_shapes={"image": {0: free, 1: free}, "pixels": {0: free, 1: free}},
             verbose=False,
@@ -125,12 +141,18 @@ def write_onnx(detector: Detector, path: Path) -> None:
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this computer's paths
-    program.model.metadata_props.update({k: json.dumps(v) for k, v in _metadata(detector).items()})
-    model, first = program.model_proto, resizing(detector.images)
-    first.node.extend(model.graph.node)
-    for field in ("node", "input"):
-        model.graph.ClearField(field)
-        getattr(model.graph, field).extend(getattr(first, field))
-    model.graph.initializer.extend(first.initializer)
+    for key, value in _metadata(detector).items():
+        program.model.metadata_props[key] = json.dumps(value)
+    model = program.model_proto
+    _prepend(resizing(detector.images), model.graph)
     with atomic_write(path) as file:
         file.write(model.SerializeToString())
+
+
+def _prepend(first: onnx.GraphProto, graph: onnx.GraphProto) -> None:
+    """Puts the nodes of `first` before those of `graph`, which takes over its inputs."""
+    first.node.extend(graph.node)
+    for field in ("node", "input"):
+        graph.ClearField(field)
+        getattr(graph, field).extend(getattr(first, field))
+    graph.initializer.extend(first.initializer)

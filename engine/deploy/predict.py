@@ -1,85 +1,190 @@
-"""`predict.py`'s work: each picture and frame is detected, drawn and written, and then let go."""
+"""The work of `predict.py`: one thread decodes, the main one detects, and a third draws."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
+from threading import Event
+from typing import TYPE_CHECKING, NamedTuple
 
 from PIL import Image
 
 from engine.deploy.detector import Detector
-from engine.deploy.discover import Discovery
-from util.draw import save_image
-from util.errors import UserError
-from util.image_files import VIDEO_SUFFIXES
-from util.images import read_image
+from engine.deploy.inputs import Input
+from engine.deploy.output_folder import DETECTIONS, DRAWN, NOT_DONE, OutputFolder, file_name
+from engine.discovery.page import GROUPS
+from evaluation.results import write_detections
+from util.batch import Batch
+from util.draw import draw_detections, save_image
+from util.errors import UserError, first_line
+from util.files import write_text
+from util.images import Frame
+from util.pipeline import deferred_interrupt, in_background, prefetched
 from util.process import progress
-from util.structures import UNKNOWN, Detections
+from util.structures import UNKNOWN, Array, Detections
 
-Input = tuple[str, str, Path]  # id, file name, path
-Result = tuple[str, str, Detections]
+if TYPE_CHECKING:
+    from engine.deploy.dataset_export import DatasetExport
+    from engine.discovery.collect import Discovery
+
+
+class Result(NamedTuple):
+    """One image or frame, with what was found in it."""
+
+    source: Input
+    frame: Frame
+    shown: Detections
+    unfiltered: Detections
+    embeddings: Array | None  # of `unfiltered`, for discovery
+
+    @property
+    def suffix(self) -> str:
+        """Returns what sets a frame's id and name apart from its file's."""
+        return "" if self.frame.number is None else f"#{self.frame.number}"
+
+    @property
+    def image_id(self) -> str:
+        """Returns the id under which the detections are written."""
+        return self.source.id + self.suffix
+
+    @property
+    def image_file(self) -> Path | None:
+        """Returns the file that holds this image alone, or None for a frame or a page."""
+        return self.source.path if self.frame.number is None else None
+
+
+class OpenVideo(NamedTuple):
+    """The drawn video that is being written."""
+
+    source: Input
+    write: Callable[[Image.Image, float], None]
+    close: Callable[[], None]
 
 
 class Prediction:
-    def __init__(self, detector: Detector, output: Path, every: int, discover: bool) -> None:
+    """Detects objects in many files. No file's failure, nor Ctrl-C, costs the other results."""
+
+    def __init__(
+        self,
+        detector: Detector,
+        output: OutputFolder,
+        every: int = 1,
+        discovery: "Discovery | None" = None,
+        exports: "Sequence[DatasetExport]" = (),
+    ) -> None:
         self.detector, self.output, self.every = detector, output, every
-        self.discovery = Discovery() if discover else None
-        self.counts: Counter[str] = Counter()
-        self.faults: list[UserError] = []  # of inputs: one must not cost the others their results
+        self.discovery, self.exports = discovery, exports
+        self.counts: Counter[str] = Counter()  # of "images", "known", "unknown" and "groups"
+        self.faults: dict[Input, str] = {}
+        self.unfinished: Sequence[Input] = ()  # what an interrupt left
+        self._video: OpenVideo | None = None
 
-    def results(self, inputs: Sequence[Input]) -> Iterator[Result]:
-        videos = {path for *_, path in inputs if path.suffix.lower() in VIDEO_SUFFIXES}
-        if self.discovery and not videos:  # with the feature cache: teaching will need them again
-            self.detector.runtime.place(self.detector.model)
-        for item in progress(inputs, "detecting", unit="file"):
-            yield from (self._video if item[2] in videos else self._picture)(*item)
-        if not self.counts["images"] and self.faults:  # leave earlier results in place
-            raise self.faults[0]
+    def run(self, inputs: Sequence[Input]) -> None:
+        """Replaces the folder's results, unless not one image could be done."""
+        with deferred_interrupt() as interrupt, prefetched(self._decode(inputs)) as decoded:
+            results = self._detect(inputs, decoded, interrupt)
+            if (first := next(results, None)) is None:
+                return
+            self.output.clear()
+            with self.output.writing(DETECTIONS) as path:
+                write_detections(path, self._record(chain([first], results)))
+            self._list_not_done(inputs)
+            for export in self.exports:
+                export.write()
+            if self.discovery:
+                with self.output.writing(GROUPS):
+                    self.counts["groups"] = self.discovery.write()
 
-    def _picture(self, image_id: str, file_name: str, path: Path) -> Iterator[Result]:
+    @contextmanager
+    def _guarded(self, source: Input) -> Iterator[None]:
+        """Records whatever goes wrong as that input's fault."""
         try:
-            image = read_image(path)
-        except UserError as fault:
-            self.faults.append(fault)
+            yield
+        except UserError as error:
+            is_named = str(source.path) in str(error)
+            self.faults.setdefault(source, str(error) if is_named else f"{source.path}: {error}")
+        except Exception as error:  # such as a lack of memory
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            self.faults.setdefault(source, f"{source.path} could not be done ({cause})")
+
+    def _decode(self, inputs: Sequence[Input]) -> Iterator[tuple[int, Frame, Batch]]:
+        """Yields each frame with the index of its input, and resized for the model."""
+        for index, source in enumerate(progress(inputs, "detecting", unit="file")):
+            with self._guarded(source):
+                for frame in source.frames(self.every):
+                    yield index, frame, self.detector.prepare(frame.image)
+
+    def _detect(
+        self, inputs: Sequence[Input], decoded: Iterable[tuple[int, Frame, Batch]], interrupt: Event
+    ) -> Iterator[Result]:
+        """Yields each frame's result, until they run out or the user interrupts."""
+        detector, index = self.detector, 0
+        try:
+            for index, frame, batch in decoded:
+                if interrupt.is_set():
+                    raise KeyboardInterrupt
+                with self._guarded(inputs[index]):
+                    size = frame.image.size
+                    unfiltered = detector.predict(batch, size)
+                    shown = detector.postprocess(unfiltered, size)
+                    embeddings = None
+                    if self.discovery:
+                        embeddings = detector.embed(batch, size, unfiltered.boxes)
+                    yield Result(inputs[index], frame, shown, unfiltered, embeddings)
+        except KeyboardInterrupt:
+            self.unfinished = inputs[index:]
+
+    def _record(self, results: Iterable[Result]) -> Iterator[tuple[str, str, Detections]]:
+        """Counts and saves each result, and yields it for the detections file."""
+        with in_background(self._save) as save:
+            for result in results:
+                unknowns = result.shown.names.count(UNKNOWN)
+                self.counts.update(images=1, known=len(result.shown) - unknowns, unknown=unknowns)
+                save(result)
+                yield result.image_id, result.source.name, result.shown
+        self._close_video()
+
+    def _save(self, result: Result) -> None:
+        source, frame, shown, unfiltered, embeddings = result
+        with self._guarded(source):
+            self._draw(result)
+        with self._guarded(source):
+            if self.discovery and embeddings is not None:
+                name, file = source.name + result.suffix, result.image_file
+                self.discovery.add(name, frame.image, file, unfiltered, shown, embeddings)
+            for export in self.exports:
+                export.add(result.image_id, frame.image, result.image_file, shown)
+
+    def _draw(self, result: Result) -> None:
+        drawn = draw_detections(result.frame.image, result.shown, font=self.detector.font)
+        if result.frame.seconds is None:
+            with self.output.writing(f"{DRAWN}/{file_name(result.image_id, '.jpg')}") as path:
+                save_image(path, drawn)
             return
-        found = self._detect(image, path, is_saved=True)
-        save_image(self.output / "drawn" / f"{image_id}.jpg", found.draw())
-        yield image_id, file_name, found
+        if self._video is None or self._video.source != result.source:
+            self._close_video()
+            self._video = self._open_video(result.source)
+        self._video.write(drawn, result.frame.seconds)
 
-    def _video(self, video_id: str, file_name: str, path: Path) -> Iterator[Result]:
-        from util.video import Frame, frame_count, read_frames, video_writer  # slow to import
-
-        def frames() -> Iterator[Frame]:
-            try:
-                total = (count := frame_count(path)) and -(-count // self.every)
-                yield from progress(
-                    read_frames(path, self.every), file_name, total=total, leave=False
-                )
-            except UserError as fault:
-                self.faults.append(fault)
+    def _open_video(self, source: Input) -> OpenVideo:
+        from util.video import video_writer  # PyAV is slow to import
 
         with ExitStack() as stack:
-            write = None
-            for number, seconds, image in frames():
-                drawn = self.output / "drawn" / f"{video_id}.mp4"
-                write = write or stack.enter_context(video_writer(drawn))
-                image_id = f"{video_id}#{number}"
-                found = self._detect(image, self.output / "frames" / f"{image_id}.jpg", False)
-                write(found.draw(), seconds)
-                yield image_id, file_name, found
+            name = f"{DRAWN}/{file_name(source.id, '.mp4')}"
+            path = stack.enter_context(self.output.writing(name))
+            write = stack.enter_context(video_writer(path))
+            return OpenVideo(source, write, stack.pop_all().close)
 
-    def _detect(self, image: Image.Image, path: Path, is_saved: bool) -> Detections:
-        found = self.detector(image)
-        self.counts.update(["images", *(UNKNOWN if n == UNKNOWN else "known" for n in found.names)])
-        if self.discovery:
-            is_unknown = found.labels == found.classes.unknown
-            new = found.select(is_unknown & self.discovery.wants(found.scores))
-            if len(new):
-                if not is_saved:  # teaching will need the frame
-                    save_image(path, image)
-                traits = (
-                    self.detector.describe(image, new.boxes),
-                    self.detector.wholeness(image, new.boxes),
-                )
-                self.discovery.add(path, image, new.boxes, new.scores, *traits)
-        return found
+    def _close_video(self) -> None:
+        video, self._video = self._video, None
+        if video:
+            with self._guarded(video.source):
+                video.close()
+
+    def _list_not_done(self, inputs: Sequence[Input]) -> None:
+        not_done = {*self.faults, *self.unfinished}
+        if not_done:
+            lines = [f"{source.path}\n" for source in inputs if source in not_done]
+            with self.output.writing(NOT_DONE) as path:
+                write_text(path, "".join(lines))
