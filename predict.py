@@ -120,6 +120,8 @@ def print_summary(prediction: "Prediction", input_count: int) -> None:
         )
         for export in prediction.exports:
             log(f"Model-labelled {export.folder.upper()} dataset: {folder / export.folder}")
+            for line in export.report.lines():
+                log(f"  {line}")
         if prediction.discovery:
             log(
                 f"{counts['groups']} groups to name: open {folder / PAGE}. "

@@ -74,6 +74,8 @@ def read_json(path: Path) -> Any:
     """Returns a JSON file's parsed content."""
     try:
         return json.loads(read_bytes(path, MAX_JSON_BYTES))
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise UserError(
             f"{path} is not valid JSON ({first_line(error)}); mend it or fetch it again"

@@ -15,7 +15,6 @@ from util.images import image_formats, is_thumbnail
 from util.outputs import is_output, outputs_in
 from util.report import InputReport
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".avif", ".bmp", ".tif", ".tiff", ".webp")
 CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x19]")  # no text file holds one
 SKIPPED_OUTPUTS = "files and folders skipped because oddspot wrote them"
 
@@ -128,17 +127,6 @@ def _formats_with_signatures() -> tuple[str, ...]:
 def find_images(folder: Path, report: InputReport | None = None) -> list[Path]:
     """Returns the images among `files_under(folder)`."""
     return [path for path in files_under(folder, report) if is_image(path)]
-
-
-def images_under(folder: Path, suffixes: Sequence[str] = IMAGE_SUFFIXES) -> list[Path]:
-    """At any depth, without hidden files and folders."""
-    return [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.suffix.lower() in suffixes
-        and not path.is_dir()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    ]
 
 
 def relative_names(paths: Sequence[Path]) -> list[Path]:

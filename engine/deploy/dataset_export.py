@@ -10,11 +10,12 @@ import numpy as np
 import yaml
 from PIL import Image
 
-from datasets.custom.dataset import _held_out as held_out
+from datasets.custom.splits import split_off_test
 from engine.deploy.output_folder import OutputFolder
 from util.boxes import xyxy_to_xywh
 from util.files import atomic_write, digest, write_json, write_text
 from util.images import is_plain
+from util.report import InputReport
 from util.structures import ClassSplit, Detections, Sample
 
 JPEG_QUALITY = 95  # of frames, and of images that other programs would read differently
@@ -32,6 +33,7 @@ class DatasetExport:
         self.labels = sorted([*range(known), classes.unknown], key=classes.category_ids.__getitem__)
         self.samples: list[Sample] = []
         self.stems: set[str] = set()
+        self.report = InputReport()  # of the split
 
     def add(self, image_id: str, image: Image.Image, path: Path | None, found: Detections) -> None:
         """Stores an upright image and its detections. `path` is None for a frame or a page."""
@@ -55,10 +57,10 @@ class DatasetExport:
 
     def write(self) -> None:
         """Moves the validation images apart, and writes the annotations of both splits."""
-        val_ids = {sample.id for sample in held_out(self.samples)}
-        train = [sample for sample in self.samples if sample.id not in val_ids]
-        val = [self._moved(sample) for sample in self.samples if sample.id in val_ids]
-        self._write_annotations(train, val)
+        train, val = self.samples, list[Sample]()
+        if len(self.samples) > 1:
+            train, val = split_off_test(self.samples, self.report)
+        self._write_annotations(train, [self._moved(sample) for sample in val])
 
     def _moved(self, sample: Sample) -> Sample:
         name = f"{self.folder}/{self.val_images}/{sample.path.name}"
