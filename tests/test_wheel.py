@@ -41,7 +41,7 @@ def test_the_wheel_has_one_package_with_every_file_of_the_source(unpacked):
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"oddspot"}
     sources = [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.*")]
     others = [path for path in sources if path.suffix not in (".py", ".pyc")]
-    assert {".html", ".cpp", ".cu"} <= {path.suffix for path in others}
+    assert {".html", ".js", ".css", ".cpp", ".cu"} <= {path.suffix for path in others}
     for path in others:
         assert (site / "oddspot" / path.relative_to(ROOT)).read_bytes() == path.read_bytes()
 

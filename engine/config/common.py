@@ -16,7 +16,7 @@ _PRECISION = (
 _DEVICE = "cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Schedule:
     """These settings say how one stage is optimised."""
 
