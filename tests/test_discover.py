@@ -14,7 +14,7 @@ from pycocotools.coco import COCO
 
 from engine.discovery import collect, crops
 from engine.discovery.assets import thumbnail
-from engine.discovery.cluster import centre, cluster, whiten
+from engine.discovery.cluster import cluster, whiten
 from engine.discovery.collect import Discovery
 from engine.discovery.page import GROUPS, PAGE, teach_command
 from tests.discovery import discover, kind_at, page_data, scene
@@ -27,16 +27,21 @@ def embeddings_of(kinds, noise=0.04):
     return unit(np.eye(64)[kinds] + noise * rng.normal(size=(len(kinds), 64)))
 
 
+def groups_of(kinds, scores):
+    embeddings = embeddings_of(kinds)
+    return cluster(embeddings, scores, embeddings.mean(0))
+
+
 @pytest.mark.parametrize("count", [2, 3, 12])
 def test_each_kind_makes_one_group_and_the_best_comes_first(count):
     kinds = np.repeat(np.arange(count), 12)
-    groups = cluster(centre(embeddings_of(kinds)), 0.1 + kinds / 20)
+    groups = groups_of(kinds, 0.1 + kinds / 20)
     assert [kinds[rows].tolist() for rows in groups] == [[k] * 12 for k in range(count)][::-1]
 
 
 def test_a_large_group_with_low_scores_does_not_come_first():
     kinds = np.repeat([0, 1, 2], [166, 18, 4])
-    groups = cluster(centre(embeddings_of(kinds)), np.array([0.56, 0.8, 0.6])[kinds])
+    groups = groups_of(kinds, np.array([0.56, 0.8, 0.6])[kinds])
     assert kinds[groups[0]].tolist() == [1] * 18
 
 
@@ -48,7 +53,7 @@ def test_whitening_ranks_a_class_that_a_strong_nuisance_hides():
     def precision(vectors):
         return (kinds[np.argsort(-vectors @ vectors[0])[:200]] == kinds[0]).mean()
 
-    assert precision(unit(embeddings)) < 0.6 and precision(whiten(centre(embeddings))) > 0.95
+    assert precision(unit(embeddings)) < 0.6 and precision(whiten(embeddings)) > 0.95
 
 
 def test_hidden_unknowns_are_offered_unless_they_repeat_a_better_box_or_lie_outside():

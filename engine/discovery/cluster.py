@@ -13,31 +13,35 @@ MIN_GROUP = 3
 MAX_DISTANCE = 0.7  # the mean cosine distance at which two clusters stay apart
 
 
-def centre(embeddings: Array) -> Array:
-    """Returns the embeddings less their mean, since the boxes of one folder have much in common."""
-    return np.asarray(embeddings - embeddings.mean(0, dtype=float))
-
-
-def whiten(centred: Array) -> Array:
+def whiten(embeddings: Array) -> Array:
     """Returns the whitened principal components, L2-normalised, as (N, DIMENSIONS).
 
     The dot product of a row with the mean of some examples then ranks boxes about as the linear
     discriminant Σ⁻¹(mean of the examples − μ) does, which needs no negative examples.
     """
+    centred = embeddings - embeddings.mean(0, dtype=float)
     variances, axes = np.linalg.eigh(centred.T @ centred / len(centred))
     whitening = axes / np.sqrt(variances + SHRINKAGE * variances.mean() + 1e-12)
     return unit(centred @ whitening[:, -DIMENSIONS:])
 
 
-def cluster(centred: Array, scores: Array) -> list[Array]:
+def _cosine_distances(directions: Array) -> Array:
+    """Returns the distances of all pairs of unit vectors, in SciPy's condensed form."""
+    return np.asarray(1 - squareform(directions @ directions.T, checks=False).clip(max=1))
+
+
+def cluster(embeddings: Array, scores: Array, mean: Array) -> list[Array]:
     """Returns each group's rows, with the best group first and its most typical rows first.
 
-    It does not whiten, which would damp the very directions in which frequent classes differ.
+    `mean` is that of all the folder's boxes, which have much in common. Whitening would damp the
+    very directions in which frequent classes differ.
     """
-    if len(centred) < MIN_GROUP:
+    if len(embeddings) < MIN_GROUP:
         return []
-    directions = unit(centred).astype(np.float32)
-    distances = squareform(1 - directions @ directions.T, checks=False).clip(0)
+    embeddings = embeddings.astype(np.float32)
+    directions = unit(embeddings - mean)
+    # Where one kind of object makes the mean, all the others seem alike once it is subtracted.
+    distances = np.maximum(_cosine_distances(directions), _cosine_distances(unit(embeddings)))
     labels = fcluster(linkage(distances, "average"), MAX_DISTANCE, "distance")
     groups = []
     for label in np.flatnonzero(np.bincount(labels) >= MIN_GROUP):

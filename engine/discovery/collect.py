@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from engine.discovery.assets import CONTEXT, store_image, thumbnail
-from engine.discovery.cluster import centre, cluster, whiten
+from engine.discovery.cluster import cluster, whiten
 from engine.discovery.crops import NO_CLASS, Crops, best_crops, image_crops, suspect_rows
 from engine.discovery.page import teach_command, write_page
 from util.files import file_stamp
@@ -103,10 +103,11 @@ class Discovery:
 
     def _content(self) -> dict[str, Any]:
         crops = best_crops(Crops.concatenate([candidate.crops for candidate in self.heap]))
-        centred = centre(crops.embeddings)
-        whitened = whiten(centred)
+        whitened = whiten(crops.embeddings)
         shown = np.flatnonzero(crops.is_unknown & crops.displayed)
-        groups = [shown[rows].tolist() for rows in cluster(centred[shown], crops.scores[shown])]
+        mean = crops.embeddings.mean(0, dtype=np.float32)
+        clusters = cluster(crops.embeddings[shown], crops.scores[shown], mean)
+        groups = [shown[rows].tolist() for rows in clusters]
         suspects = suspect_rows(crops, whitened)
         offered = crops.is_unknown | np.isin(np.arange(len(crops)), suspects)
         images, thumbnails = self._store_images(crops, offered)
