@@ -121,8 +121,7 @@ class User:
                 break
         else:
             return
-        self.click(self.page.locator("#name"))
-        self.page.keyboard.insert_text(name)
+        self.page.locator("#name").fill(name)  # typing reaches this field without a click
         self.page.keyboard.press("Enter")
 
         add = self.page.locator("#classes .suggested")

@@ -206,9 +206,9 @@ def test_selecting_by_pointer_splits_a_group_and_rejects(user):
 def test_the_keyboard_alone_does_it_all(user):
     user.press("ArrowRight", " ", "Shift+ArrowRight", "Shift+ArrowRight", "Shift+ArrowLeft")
     assert user.selected() == [1, 2]
-    user.press("n", *"ax1", "Enter")  # in the field, keys are only letters
-    user.press("]", "]", "1", "x")  # the group after the first: its focused crop, and the next
-    user.press("]", "a", "1", "[", "End", "x")
+    user.press(*"ax1", "Enter")  # a letter goes to the name's field, where a digit is only a digit
+    user.press("]", "]", "1", "Delete")  # in group 2: the focused crop, and then the next
+    user.press("]", "Control+a", "1", "[", "End", "Delete")
     assert user.saved_kinds() == {
         ("ax1", "red"): 2,
         ("ax1", "green"): 1,
@@ -216,7 +216,7 @@ def test_the_keyboard_alone_does_it_all(user):
         ("ax1", "blue"): 8,
     }
     user.show("Rejected")
-    user.press("a", "u")
+    user.press("Control+i", "0")
     assert not user.save()["rejected"]
 
 
@@ -229,7 +229,7 @@ def test_naming_one_crop_ranks_its_kind_first_even_below_the_threshold(user):
     assert user.saved_kinds() == {("apple", "red"): 17}  # 8 displayed, 8 hidden and a "fish"
 
     user.show("Group 3")
-    user.press(" ", "m")
+    user.press(" ", "/")
     user.crops.nth(7).click(modifiers=["Shift"])
     user.name("berry")
     assert user.saved_kinds()["berry", "blue"] == 8
@@ -284,14 +284,14 @@ def test_boxes_are_edited_by_keyboard_and_stay_in_their_image(user):
     assert user.text("#image-name") != name
     user.press("-", *["Shift+ArrowUp"] * 12, "Control+Shift+ArrowRight")
     user.name("apple")
-    user.press("b", "1", "Escape")
+    user.press("Control+b", "1", "Escape")
     moved, drawn = (item["bbox"] for item in user.save()["annotations"])
     assert moved[:2] == [10, 0] and moved[2] > 50 == moved[3] and drawn == [128, 80, 64, 40]
     assert user.text("#title") == "Group 1 · 7 crops"
 
 
 def test_a_saved_file_opens_again_here_and_in_a_later_page(user, tmp_path):
-    user.press("x", "ArrowRight", "x", "Enter", "Shift+ArrowDown", "b")
+    user.press("ArrowRight", "Delete", "Enter", "Shift+ArrowDown", "Control+b")
     user.name("drawn")
     user.press("Escape")
     user.name("pear", group=2)
@@ -370,7 +370,7 @@ def test_a_moved_folder_of_video_frames_is_shown_and_taught_from_downloads(user,
 
 def test_a_page_with_no_detection_says_so(user, tmp_path):
     user.open(discover(tmp_path, count=0))
-    user.press("a", "x", "m", "]", "ArrowDown", "Enter")
+    user.press("Control+a", "Delete", "/", "]", "ArrowDown", "Enter")
     assert "found nothing" in user.text("#empty")
 
 

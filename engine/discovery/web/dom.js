@@ -71,12 +71,10 @@ function followDrag(press, onMove, onEnd) {
     isDrag ||= Math.hypot(event.clientX - press.clientX, event.clientY - press.clientY) > 5;
     if (isDrag) onMove(event);
   });
-  listen("pointerup", () => {
-    controller.abort();
-    onEnd(isDrag);
-  });
-  listen("pointercancel", () => {
-    controller.abort();
-    update();
-  });
+  for (const type of ["pointerup", "pointercancel"]) {
+    listen(type, () => {
+      controller.abort();
+      onEnd(isDrag);
+    });
+  }
 }

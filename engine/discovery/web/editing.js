@@ -64,7 +64,7 @@ function dragWindow(press) {
     const y = start[1] - (event.clientY - press.clientY) * pixel;
     updateViewer({window: windowAround(viewedImage(), currentZoom(), [x, y])});
   }
-  followDrag(press, onMove, () => {});
+  followDrag(press, onMove, isDrag => isDrag || chooseBoxAt(imagePoint(press)));
 }
 
 function dragBox(press) {
@@ -95,9 +95,12 @@ function dragBox(press) {
 canvas.onpointerdown = event => {
   if (!event.isPrimary || event.button === 2) return;
   canvas.setPointerCapture(event.pointerId); // the shape under the pointer is redrawn as it moves
-  if (event.shiftKey || event.button === 1) dragWindow(event);
+  const isSwipe = event.pointerType === "touch" && !event.target.closest(".active");
+  if (isSwipe || event.shiftKey || event.button === 1) dragWindow(event);
   else dragBox(event);
 };
+
+byId("add-box").onclick = drawCentralBox;
 
 canvas.onwheel = event => {
   event.preventDefault();

@@ -4,16 +4,16 @@ const BATCH = 120; // crops that are drawn at a time, as the user scrolls
 const grid = byId("grid");
 let drawnList = null;
 let drawnCount = BATCH;
+let wasDragged = false; // the click that ends a drag must not toggle a crop
 
 function tile({id}) {
-  const {image, known, displayed} = crop(id);
-  const isTagged = known || displayed === false;
+  const {image, known} = crop(id);
   const label = `${cropLabel(id)}, in ${data.images[image].name}`;
   return element(
     "div",
     {class: "crop", role: "option", "data-id": id, "aria-label": label, title: label},
     thumbnail(id, true),
-    isTagged && isUndecided(id) && element("span", {class: "tag text"}, known ?? "low score"),
+    known && isUndecided(id) && element("span", {class: "tag text"}, known),
     element("span", {class: "expand", title: "Show in its image", "aria-hidden": true}, "⤢"),
   );
 }
@@ -91,8 +91,6 @@ function dragSelection(press) {
     wasDragged = isDrag;
   });
 }
-
-let wasDragged = false; // the click that ends a drag must not toggle a crop
 
 byId("scroller").onpointerdown = event => {
   wasDragged = false;

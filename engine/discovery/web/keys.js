@@ -1,4 +1,5 @@
 // The keyboard. The help dialog in index.html lists these keys.
+// No letter is a shortcut, so that a name which is typed outside its field cannot act on the crops.
 
 const ARROWS = {ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1]};
 
@@ -13,24 +14,19 @@ const CONTROL_KEYS = {
   y: redo,
   s: save,
   a: () => state.viewer || selectAll(),
+  i: () => state.viewer || invertSelection(),
+  b: () => state.viewer && drawCentralBox(),
 };
 
 const COMMON_KEYS = {
-  n: () => byId("name").focus(),
-  m: () => moreLikeThis(targets().length || state.list.name ? targets() : keyTargets()),
-  u: () => unnameCrops(keyTargets()),
-  x: () => rejectCrops(keyTargets()),
+  "/": () => moreLikeThis(targets().length || state.list.name ? targets() : keyTargets()),
+  0: () => unnameCrops(keyTargets()),
   Delete: () => rejectCrops(keyTargets()),
   Backspace: () => rejectCrops(keyTargets()),
   "[": () => stepList(-1),
   "]": () => stepList(1),
   "?": () => byId("help").showModal(),
-};
-
-const GRID_KEYS = {
-  a: selectAll,
-  i: invertSelection,
-  Escape: () => update({selected: [], anchor: null}),
+  Escape: () => (state.viewer ? closeViewer() : update({selected: [], anchor: null})),
 };
 
 // These work on the crop that has the focus, and leave the buttons their own Space and Enter.
@@ -42,11 +38,9 @@ const CROP_KEYS = {
 };
 
 const VIEWER_KEYS = {
-  b: drawCentralBox,
   "+": () => zoomBy(1.6),
   "=": () => zoomBy(1.6),
   "-": () => zoomBy(1 / 1.6),
-  Escape: closeViewer,
 };
 
 function pressArrow(event) {
@@ -72,13 +66,22 @@ function keyAction(event) {
   const name = /^[1-9]$/.test(key) && classNames()[key - 1];
   if (name) return () => nameCrops(keyTargets(), name);
   if (state.viewer) return VIEWER_KEYS[key] ?? COMMON_KEYS[key];
-  return (grid.contains(event.target) && CROP_KEYS[key]) || GRID_KEYS[key] || COMMON_KEYS[key];
+  return (grid.contains(event.target) && CROP_KEYS[key]) || COMMON_KEYS[key];
+}
+
+function startsName(event) {
+  const isLetter = /^(\p{L}|Dead|Process)$/u.test(event.key); // the last two begin é or 猫
+  return isLetter && !event.ctrlKey && !event.metaKey && event.target !== byId("name");
 }
 
 addEventListener("keydown", event => {
   if (!event.key || event.defaultPrevented || document.querySelector("dialog[open]")) return;
   const action = keyAction(event);
-  if (!action) return;
-  event.preventDefault();
-  action(event);
+  if (action) {
+    event.preventDefault();
+    action(event);
+  } else if (startsName(event)) {
+    byId("name").focus(); // and the browser types the letter there
+    byId("name").select();
+  }
 });

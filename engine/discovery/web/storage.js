@@ -26,8 +26,8 @@ function storeView() {
 }
 
 function storeHistory() {
-  const {edits, undo, redo} = state;
-  const text = JSON.stringify({edits, undo, redo});
+  const {edits, names, undo, redo} = state;
+  const text = JSON.stringify({edits, names, undo, redo});
   tryStorage(() => sessionStorage.setItem(`${STORAGE_KEY}-history`, text));
 }
 
