@@ -19,6 +19,7 @@ from util.boxes import xyxy_to_xywh
 from util.structures import Detections
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium or Chrome on the PATH")
+VIEWPORT = {"width": 1100, "height": 520}  # small, because painting is most of the cost
 MARKUP = '</script><img src=x onerror="document.title=1"><!--<script>'
 
 
@@ -32,7 +33,7 @@ def found(tmp_path_factory):
 def tab():
     """One tab for all the tests, because starting one costs more than most of them."""
     with chromium() as browser:
-        page = browser.new_context().new_page()
+        page = browser.new_context(viewport=VIEWPORT).new_page()
         page.set_default_timeout(60_000)
         expect.set_options(timeout=60_000)
         yield page
@@ -128,8 +129,11 @@ def user(tab, found):
     yield session
     tab.remove_listener("pageerror", on_error)
     tab.remove_listener("request", on_request)
-    tab.goto(found.parent.joinpath("photos/0.png").as_uri())
-    tab.evaluate("localStorage.clear(), sessionStorage.clear()")
+    tab.evaluate("""() => {
+        localStorage.clear();
+        sessionStorage.clear();
+        Storage.prototype.setItem = () => {}; // or the page would store its work as it is left
+    }""")
     assert not errors and all(url.startswith(("file:", "data:", "blob:")) for url in requests)
 
 
@@ -395,14 +399,14 @@ def test_3000_crops_are_drawn_as_they_are_reached_and_named_at_once(user, tmp_pa
     assert user.text("#progress") == "3,000 boxes in 1 class"
 
 
-@pytest.mark.parametrize("scheme, width", [("light", 1280), ("dark", 360)])
+@pytest.mark.parametrize("scheme, width", [("light", 1100), ("dark", 360)])
 def test_the_page_fits_the_screen_with_legible_text_and_a_visible_focus(user, scheme, width):
     def luminance(colour):
         channels = np.array(colour[colour.index("(") + 1 : -1].split(","), float)[:3] / 255
         return ((channels + 0.055) / 1.055) ** 2.4 @ (0.2126, 0.7152, 0.0722)
 
     user.page.emulate_media(color_scheme=scheme)
-    user.page.set_viewport_size({"width": width, "height": 640})
+    user.page.set_viewport_size({"width": width, "height": 600})
     user.name("a rather long name for a kind of apple", group=1)
     for key in ("End", "Home"):
         user.press(key)
@@ -417,7 +421,7 @@ def test_the_page_fits_the_screen_with_legible_text_and_a_visible_focus(user, sc
     )
     darker, lighter = sorted(map(luminance, colours))
     assert (lighter + 0.05) / (darker + 0.05) > 4.5  # WCAG's least contrast for text
-    user.page.set_viewport_size({"width": 1280, "height": 720})
+    user.page.set_viewport_size(VIEWPORT)
 
 
 def test_the_scripted_user_takes_a_range_and_then_mends_it():

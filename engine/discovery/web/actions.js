@@ -49,19 +49,19 @@ function viewAfter(ids) {
 function nameCrops(ids, typed) {
   if (!ids.length) return;
   const moving = new Set(ids);
-  const isRenamed = other => idsNamed(other).every(id => moving.has(id));
-  const renamed = classNames().filter(isRenamed);
-  const remaining = classNames().filter(other => !renamed.includes(other));
+  // A class that moves as a whole may take a new spelling.
+  const remaining = classNames().filter(other => idsNamed(other).some(id => !moving.has(id)));
   const name = spelling(typed, remaining);
   const isNew = !classNames().includes(name);
 
-  if (state.list.kind === "class" && renamed.length && !state.viewer) {
+  if (state.list.kind === "class" && !remaining.includes(state.list.name) && !state.viewer) {
     const old = state.list.name;
     const label = isNew || old === name ? `Renamed “${old}” to` : `Merged “${old}” into`;
     return commit(`${label} “${name}”`, decided(ids, {name}), listView({kind: "class", name}));
   }
   const note = data.known.includes(name) ? ", as more examples of a known class" : "";
-  commit(`Named ${counted(ids.length, "crop")} “${name}”${note}`, decided(ids, {name}), viewAfter(ids));
+  const label = `Named ${counted(ids.length, "crop")} “${name}”${note}`;
+  commit(label, decided(ids, {name}), viewAfter(ids));
   if (isNew && !state.viewer) findMore(name);
 }
 
@@ -123,7 +123,7 @@ function toggleCrop(id) {
   update({selected, cursor: id, anchor: id});
 }
 
-// Selects from the anchor, or from the top, to this crop. It takes the place of the last such range.
+// Selects from the anchor, or from the top, to this crop. It replaces the last such range.
 function selectRange(id) {
   const ids = listIds(state.list);
   const start = Math.max(ids.indexOf(state.anchor), 0);

@@ -82,7 +82,8 @@ function dragSelection(press) {
     });
     const selected = [...new Set([...before, ...touched.map(idOf)])];
     if (!isEqual(selected, state.selected)) update({selected, anchor: null});
-    marquee.style.cssText = `inset: ${top}px ${innerWidth - right}px ${innerHeight - bottom}px ${left}px`;
+    const margins = [top, innerWidth - right, innerHeight - bottom, left];
+    marquee.style.inset = margins.map(margin => `${margin}px`).join(" ");
     marquee.hidden = false;
   }
 
@@ -94,7 +95,7 @@ function dragSelection(press) {
 
 byId("scroller").onpointerdown = event => {
   wasDragged = false;
-  const isOnScrollbar = event.target === byId("scroller") && event.offsetX >= event.target.clientWidth;
+  const isOnScrollbar = event.offsetX >= byId("scroller").clientWidth;
   if (event.pointerType === "mouse" && event.button === 0 && !isOnScrollbar) dragSelection(event);
 };
 

@@ -32,11 +32,12 @@ function summaryLines() {
 
 function leftOutText() {
   const [unnamed, draft] = [editedIds().filter(isUndecided).length, tidyName(byId("name").value)];
+  const boxes = counted(unnamed, "box", "boxes");
   return [
     !classNames().length && "Nothing is named yet, so there is nothing to teach.",
-    unnamed && `${counted(unnamed, "box", "boxes")} that you drew or adjusted will not be taught without a name.`,
+    unnamed && `${boxes} that you drew or adjusted will not be taught without a name.`,
     draft && `You typed “${draft}”, but have not given that name to any crop with Enter.`,
-    !pageFolder() && "Move the file into this page’s folder, where its images are, and give that folder below.",
+    !pageFolder() && "Move the file into this page’s folder, and give that folder below.",
   ].filter(Boolean).join(" ");
 }
 
@@ -58,7 +59,7 @@ async function openFile(file) {
   try {
     opened = fromCoco(JSON.parse(await file.text()));
   } catch {
-    return say(`${file.name} is not a file that a discovery page saved. Nothing was changed.`, true);
+    return say(`${file.name} was not saved by a discovery page. Nothing was changed.`, true);
   }
   const {edits, leftOut} = opened;
   if (!Object.keys(edits).length) {
@@ -68,7 +69,8 @@ async function openFile(file) {
   const label = `Opened ${file.name}${editedIds().length ? " in place of the earlier work" : ""}`;
   commit(label, {...cleared, ...edits}, {viewer: null});
   if (leftOut) {
-    say(`${label}, without its ${counted(leftOut, "box", "boxes")} in images that are not here.`, true);
+    const boxes = counted(leftOut, "box", "boxes");
+    say(`${label}, without its ${boxes} in images that are not here.`, true);
   }
 }
 

@@ -48,12 +48,13 @@ function rankByLikeness(examples, name) {
     const alike = likeness(id);
     if (alike <= 0) return alike;
     const isPart = other => intersection(box, other.box) > SAME_OBJECT * area(box);
-    const isTaken = namedByImage.get(image)?.some(isPart) || rivalLikenesses.some(r => r(id) > alike);
+    const hasRival = rivalLikenesses.some(rivalLikeness => rivalLikeness(id) > alike);
+    const isTaken = hasRival || namedByImage.get(image)?.some(isPart);
     // A part looks like its object, and only the detector's score tells them apart.
     return alike * Math.sqrt(Math.max(score, 0.01)) * (isTaken ? 0.3 : 1);
   }
 
-  const candidates = [...data.crops.keys()].filter(id => data.crops[id].thumbnail && isUndecided(id));
+  const candidates = [...data.crops.keys()].filter(id => crop(id).thumbnail && isUndecided(id));
   const merits = new Map(candidates.map(id => [id, merit(id)]));
   return candidates.sort((a, b) => merits.get(b) - merits.get(a)).slice(0, MAX_RANKED);
 }

@@ -31,7 +31,7 @@ function storeHistory() {
   tryStorage(() => sessionStorage.setItem(`${STORAGE_KEY}-history`, text));
 }
 
-// Takes the stored work. A history that led to other work, before another tab changed it, is dropped.
+// Takes the stored work. If another tab has changed it, this tab's history no longer applies.
 function loadWork() {
   const earlier = state.edits;
   tryStorage(() => Object.assign(state, JSON.parse(localStorage.getItem(STORAGE_KEY))));

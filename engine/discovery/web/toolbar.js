@@ -3,7 +3,7 @@
 function classButton({name, key}) {
   const button = element(
     "button",
-    {title: `Name the selection “${name}”`, "data-name": name},
+    {title: `Name the selection “${name}”`},
     colourDot(name),
     element("span", {class: "text"}, name),
     key <= 9 && element("kbd", {"aria-hidden": true}, String(key)),
@@ -39,7 +39,8 @@ function renderToolbar() {
   const classes = names.map((name, index) => ({name, key: index + 1}));
   renderChildren(byId("classes"), classes, classButton).forEach((button, index) => {
     button.disabled = !ids.length;
-    button.classList.toggle("suggested", state.list.kind === "ranking" && state.list.name === names[index]);
+    const isGathered = state.list.kind === "ranking" && state.list.name === names[index];
+    button.classList.toggle("suggested", isGathered);
   });
   for (const id of ["like", "view", "reject"]) byId(id).disabled = !ids.length;
   byId("view").hidden = Boolean(state.viewer);
