@@ -165,6 +165,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not (args.folder / PAGE).exists():
         raise UserError(f"{args.folder} has no {PAGE}; run predict.py --discover first")
     dataset, saved = CustomDataset(args.benchmark), args.folder / "named.json"
+    if saved.exists():
+        raise UserError(f"{saved} exists, and may be a person's work; move or delete it")
     with chromium() as browser:
         page = browser.new_page()
         page.goto((args.folder / PAGE).absolute().as_uri())

@@ -229,7 +229,7 @@ def test_naming_one_crop_ranks_its_kind_first_even_below_the_threshold(user):
     user.name("apple")
     assert user.text("#title").startswith("More like apple")
     user.crops.nth(15).click(modifiers=["Shift"])
-    user.click("#classes .suggested")
+    user.click("#apply")  # the empty field stands for the class that is being gathered
     assert user.saved_kinds() == {("apple", "red"): 17}  # 8 displayed, 8 hidden and a "fish"
 
     user.show("Group 3")

@@ -91,7 +91,7 @@ const findMore = name => showRanking(idsNamed(name), classRanking(name));
 // Ranks by these crops; or, with none, by the class that is open or being gathered.
 function moreLikeThis(ids) {
   if (ids.length) showRanking(ids, {kind: "ranking", ids: rankByLikeness(ids)});
-  else if (classNames().includes(state.list.name)) findMore(state.list.name);
+  else if (openClass()) findMore(openClass());
 }
 
 function moveBox(id, box) {
@@ -101,7 +101,7 @@ function moveBox(id, box) {
 // A box that is drawn while a class is open or being gathered joins that class.
 function drawBox(box) {
   const id = nextId();
-  const name = classNames().find(other => other === state.list.name);
+  const name = openClass();
   const edit = {image: state.viewer.image, box, ...(name && {name})};
   const label = name ? `Drew a box of “${name}”` : "Drew a box, which needs a name";
   commit(label, {[id]: edit}, {viewer: {...state.viewer, active: id}});

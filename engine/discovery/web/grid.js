@@ -39,12 +39,12 @@ function renderGrid(ids) {
     node.tabIndex = ids[index] === state.cursor ? 0 : -1;
   });
 
-  const {kind, name} = state.list;
+  const {kind} = state.list;
   byId("title").textContent = `${listTitle(state.list)} · ${counted(ids.length, "crop")}`;
   byId("hint").textContent = ids.length ? LISTS[kind].hint : "";
   byId("empty").textContent = ids.length ? "" : emptyText();
   byId("rename").hidden = kind !== "class" || !ids.length;
-  byId("rank").hidden = !classNames().includes(name);
+  byId("rank").hidden = !openClass();
   byId("rank").textContent = kind === "class" ? "Find more" : "Rank again";
   const isAllSelected = ids.length > 0 && selected.size === ids.length;
   byId("select-all").textContent = isAllSelected ? "Select none" : "Select all";

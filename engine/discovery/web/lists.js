@@ -39,6 +39,9 @@ const LISTS = {
   },
 };
 
+// Returns the class that the open list shows or is gathering, if any.
+const openClass = () => classNames().find(name => name === state.list.name);
+
 const listTitle = list => LISTS[list.kind].title(list);
 const listIds = list => LISTS[list.kind].ids(list);
 

@@ -12,6 +12,9 @@ function classButton({name, key}) {
   return button;
 }
 
+// Returns the name that an empty field stands for: that of the class which is being gathered.
+const suggestedName = () => (state.list.kind === "ranking" && openClass()) || "";
+
 function applyText(count) {
   if (state.viewer) return "Name the box";
   if (!count) return "Name";
@@ -33,14 +36,14 @@ function renderToolbar() {
 
   byId("message").textContent = state.message;
   byId("message").classList.toggle("error", state.isError);
+  byId("name").placeholder = suggestedName() || "What is this?";
   byId("apply").textContent = applyText(nameTargets().length);
   const suggestions = [...new Set([...names, ...data.known])];
   renderChildren(byId("names"), suggestions, name => new Option(name));
   const classes = names.map((name, index) => ({name, key: index + 1}));
   renderChildren(byId("classes"), classes, classButton).forEach((button, index) => {
     button.disabled = !ids.length;
-    const isGathered = state.list.kind === "ranking" && state.list.name === names[index];
-    button.classList.toggle("suggested", isGathered);
+    button.classList.toggle("suggested", names[index] === suggestedName());
   });
   for (const id of ["like", "view", "reject"]) byId(id).disabled = !ids.length;
   byId("view").hidden = Boolean(state.viewer);
@@ -53,7 +56,7 @@ byId("naming").onsubmit = event => {
   if (!nameTargets().length) return say("Select the crops to name first.", true);
   let name;
   try {
-    name = checkedName(byId("name").value);
+    name = checkedName(byId("name").value || suggestedName());
   } catch (error) {
     return say(error.message, true);
   }
