@@ -15,10 +15,10 @@ def to_8_bits(pixels: Array) -> Array:
         return pixels
     low, high = _display_range(_typical_values(pixels))
     # float32 would merge the neighbouring values of a 32-bit image.
-    levels = pixels.astype(np.float32 if pixels.itemsize <= 2 else np.float64)
+    levels: Array = pixels.astype(np.float32 if pixels.itemsize <= 2 else np.float64)
     levels -= low
     levels *= 256 / (high - low)
-    return np.fmin(np.fmax(levels, 0), 255).astype(np.uint8)
+    return np.asarray(np.fmin(np.fmax(levels, 0), 255), np.uint8)  # fmax drops NaN
 
 
 def _display_range(values: Array) -> tuple[float, float]:

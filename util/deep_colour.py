@@ -28,7 +28,8 @@ def decode_deep_colour(image: ImageFile) -> Array:
     if _layout(tiles[0]) == "LA;16B":  # its four bytes can be read as they lie
         return _decode(image, [_with_layout(tile, "RGBA") for tile in tiles]).view(">u2")[..., 0]
     swapped = [_with_layout(tile, _other_byte_order(_layout(tile))) for tile in tiles]
-    return _decode(image, tiles).astype(np.uint16) << 8 | _decode(image, swapped)
+    high_bytes, low_bytes = _decode(image, tiles), _decode(image, swapped)
+    return np.asarray(high_bytes.astype(np.uint16) << 8 | low_bytes)
 
 
 def _decode(image: ImageFile, tiles: list[Any]) -> Array:

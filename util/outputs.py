@@ -122,24 +122,27 @@ def _claims(folder: Path, present: Collection[str]) -> Claims:
     if MARKER not in present:
         return _unmarked_claims(folder, present)
     claims = read_json(folder / MARKER)
-    if not isinstance(claims, dict) or not all(isinstance(v, list) for v in claims.values()):
-        raise UserError(f"{folder / MARKER} is damaged; delete it")
-    return claims
+    try:
+        return {owner: [str(name) for name in names] for owner, names in claims.items()}
+    except (AttributeError, TypeError):
+        raise UserError(f"{folder / MARKER} is damaged; delete it") from None
 
 
 def _unmarked_claims(folder: Path, present: Collection[str]) -> Claims:
     """Recognises the outputs of version 0.1, which wrote no marker, by their content."""
-    run, predictions = [], []
-    if any(_is_run_record(folder / n) for n in ("config.json", "metrics.json") if n in present):
+    run: list[str] = []
+    predictions: list[str] = []
+    records = [folder / name for name in ("config.json", "metrics.json") if name in present]
+    if any(map(_is_run_record, records)):
         run += UNMARKED_RUN_NAMES
     elif "drawn" in present and _holds_predictions(folder):
         predictions += ["detections.json", "drawn"]
         predictions += [name for name in ("discover.html", "discovered.json") if name in present]
         if any((folder / "frames").rglob("*#[0-9]*.jpg")):
             predictions.append("frames")
-    for table in (name for name in present if name.startswith("results-") and name[-4:] == ".tex"):
+    for table in (name for name in present if name.endswith(".tex")):
         forms = [table.removesuffix(".tex") + suffix for suffix in TABLE_SUFFIXES]
-        if all(form in present for form in forms):
+        if table.startswith("results-") and all(form in present for form in forms):
             run += forms
     if "results-ood.tex" in run and (folder / "figures" / "roc.png").exists():
         run.append("figures")  # the comparison of several OOD runs

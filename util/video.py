@@ -49,7 +49,7 @@ def _video_stream(video: InputContainer) -> av.VideoStream | None:
 
 
 def _is_bare_stream(video: InputContainer) -> bool:
-    return bool(video.format.flags & av.format.Flags.no_timestamps.value)
+    return bool(video.format.flags & av.format.Flags.no_timestamps.value)  # type: ignore[operator]
 
 
 def is_video(path: Path) -> bool:
@@ -145,7 +145,7 @@ def _as_displayed(frame: av.VideoFrame, stream: av.VideoStream) -> Image.Image:
     """Returns the frame in 8-bit RGB, with square pixels and upright."""
     components = frame.format.components
     if components[0].bits <= 8:
-        image = frame.to_image()
+        image: Image.Image = frame.to_image()
     else:
         deep_format = "gray16le" if len(components) == 1 else "rgb48le"
         image = from_array(frame.to_ndarray(format=deep_format))

@@ -51,7 +51,7 @@ class DatasetExport:
             else:
                 image.save(file, "JPEG", quality=JPEG_QUALITY)
         boxes = found.boxes.astype(float).clip(0, image.size * 2)
-        has_area = (boxes[:, 2:] > boxes[:, :2]).all(1)
+        has_area = (boxes[:, 2:] - boxes[:, :2]).min(1) > 0
         sample = Sample(stem, copy, image.size).with_objects(boxes, found.labels)
         self.samples.append(sample.select(has_area))
 

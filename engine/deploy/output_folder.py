@@ -96,10 +96,16 @@ class OutputFolder:
             if is_drawing(path):
                 stamps[path.relative_to(self.path).as_posix()] = None
         if GROUPS in self.claimed:
-            names = [category["name"] for category in read_json(self.path / GROUPS)["categories"]]
-            is_named = not all(re.fullmatch(r"group \d+|ungrouped", name) for name in names)
-            stamps[GROUPS] = (0, "edited") if is_named else None
+            stamps[GROUPS] = None if _is_unnamed(self.path / GROUPS) else (0, "edited")
         return stamps
+
+
+def _is_unnamed(groups: Path) -> bool:
+    """Tells whether a file of discovered groups still has the names that it was written with."""
+    with suppress(UserError, KeyError, TypeError):
+        names = [category["name"] for category in read_json(groups)["categories"]]
+        return all(re.fullmatch(r"group \d+|ungrouped", name) for name in names)
+    return False
 
 
 def _is_edited(path: Path, stamp: Stamp) -> bool:

@@ -26,7 +26,7 @@ class Restored(NamedTuple):
 
     model: DeformableDETR | TwoStage
     classes: ClassSplit
-    scoring: str | None
+    scoring: Any  # one of the model's `scorings`, or None if it has none
 
 
 class SkipRandomInit(TorchFunctionMode):
