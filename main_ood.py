@@ -36,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # Only now: torch takes seconds to import, which --help and a mistyped flag should not cost.
     from engine.checkpoint import load_ood_checkpoint
     from engine.checks import check_images
+    from engine.identity import with_stored_split
     from engine.ood.evaluate import evaluate_run
     from engine.ood.evaluate_stage import evaluate_stage
     from engine.ood.image_sets import read_image_sets
@@ -44,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     from engine.ood.stages import train_stages
     from engine.ood.tables import evaluate_runs, log_ood_metrics, log_stage_metrics
     from engine.ood.train import train_method
-    from engine.run import Run, locked, log_locations
+    from engine.run import Run, log_locations
+    from engine.run_folder import locked
     from engine.runtime import Runtime
     from util.distributed import process_group
 
@@ -54,28 +56,34 @@ def main(argv: Sequence[str] | None = None) -> None:
             evaluate_runs(command, typed, runtime)
             return
 
+        # The settings
         start = load_ood_checkpoint(Path(command.checkpoint)) if command.checkpoint else None
-        config, flags = make_ood_config(typed, start), ood_flags(typed, start)
+        flags = ood_flags(typed, start)
         folder = command.output_folder(flags)
+        config = with_stored_split(make_ood_config(typed, start), folder, start)
         log(f"{flags['benchmark']}: {config.model.method}, preset {config.run.preset}, in {folder}")
         run = Run(config, flags, start, runtime, folder)
 
+        # The test images are read first, so that a fault in them shows before any training.
         if host_of(config.data.benchmark) == "ood":
             benchmark = open_ood_benchmark(config.data, command.download)
-            sets = read_image_sets(benchmark)  # whatever is wrong with them shows before training
+            trained, held_out = benchmark.training()
+            sets = read_image_sets(benchmark, trained + held_out, start)
             with locked(folder):
-                checkpoint = train_method(run, benchmark)
+                checkpoint = train_method(run, benchmark, trained, held_out)
                 record, results = evaluate_run(run, checkpoint, sets)
             log_ood_metrics(record)
         else:
             staged = open_staged_benchmark(config.data, command.download)
             check_images(staged.test())
             host = IodHost(run, staged) if staged.host == "iod" else OcaHost(run, staged)
+            if summary := staged.summary():
+                log(summary)
             records = []
             with locked(folder):
                 for checkpoint in train_stages(run, host):
-                    stage = replace(run, folder=checkpoint.path.parent)
-                    record, results = evaluate_stage(stage, checkpoint, staged)
+                    stage_run = replace(run, folder=checkpoint.path.parent)
+                    record, results = evaluate_stage(stage_run, checkpoint, staged)
                     records.append(record)
             log_stage_metrics(records)
         log_locations(results)

@@ -4,7 +4,9 @@ import json
 import os
 import pickle
 import re
+import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,14 +28,16 @@ from datasets.vocabulary import (
     tags_of_captions,
 )
 from engine.build import build_host
+from engine.checkpoint import load_ood_checkpoint
 from engine.config.command import parse_ood
 from engine.config.common import Machine
 from engine.config.ood_presets import make_ood_config
 from engine.ood import iod
 from engine.ood.iod import IodHost, WarpStep, newest
-from engine.ood.oca import OcaHost
+from engine.ood.oca import OcaHost, OcaInputs
 from engine.ood.stages import train_stages
-from engine.run import Run, locked
+from engine.run import Run
+from engine.run_folder import locked
 from engine.runtime import Runtime
 from engine.trainer import Trainer
 from evaluation.coco import ap50_by_class
@@ -53,6 +57,7 @@ from tests.conftest import (
     weights_of,
 )
 from tests.test_export import compare
+from tests.test_ood_faults import files_naming
 from tests.test_ood_models import batch_of
 from util.batch import Step
 from util.errors import UserError
@@ -169,7 +174,7 @@ def test_task_steps_leave_the_warp_layer_and_warp_steps_move_it_alone():
     model, config = host(IOD, warp_every=2, stored_images=2, second_warmup=0)
     samples = open_staged_benchmark(FolderConfig(benchmark=IOD, max_images=12)).train(2)
     model.set_stage(2)
-    stores = WarpStep(model, [], config, CPU)
+    stores = WarpStep(model, samples, [], config, CPU)
 
     def moved(work):
         before = {name: weights.clone() for name, weights in model.named_parameters()}
@@ -435,6 +440,7 @@ def test_every_stage_with_clip_and_captions_and_then_any_names(
     ]
     ood(*flags, "--encoder", small_clip, "--output", run := tmp_path / "run")
     assert read(run / "metrics.json")["stage"] == 3 and not read(run / "metrics.json")["published"]
+    assert not files_naming(run, small_clip.parent)
     image = downloads / "coco/val2017/000000000001.jpg"
     predict.main(
         [
@@ -463,6 +469,12 @@ def test_every_stage_with_clip_and_captions_and_then_any_names(
     assert "but the regions' encoder is examples" in error_of(
         capsys, main_ood.main, *flags, *other, "--encoder=examples"
     )
+    settings = {"class_vectors": str(run / "class_vectors.npz"), "encoder": str(small_clip)}
+    config = make_ood_config({"benchmark": OCA, "max_images": 8} | settings)
+    inputs = SimpleNamespace(
+        config=config.vocabulary, benchmark=SimpleNamespace(classes=COCO_CLASSES)
+    )
+    assert OcaInputs._class_vectors(inputs).encoder == str(small_clip)
     np.save(
         tmp_path / "vectors.npy", np.random.default_rng(0).normal(size=(80, 512)).astype(np.float16)
     )
@@ -505,7 +517,10 @@ def test_finished_runs_are_left_alone_and_tabulated(runs, capsys):
 
 
 def test_a_stage_1_folder_starts_the_later_stages(runs, tmp_path, capsys):
-    ood("--checkpoint", runs / "iod/stage1", "--output", tmp_path / "same")
+    moved = shutil.copytree(runs / "iod/stage1", tmp_path / "moved")
+    store = load_ood_checkpoint(moved).exemplars
+    assert store and all(s.path.parent == moved / "exemplars" and s.path.exists() for s in store)
+    ood("--checkpoint", moved, "--output", tmp_path / "same")
     assert same_weights(runs / "iod", tmp_path / "same")
     assert "no stage is left" in error_of(
         capsys, main_ood.main, "--checkpoint", runs / "iod", "--output", tmp_path / "x"
@@ -529,6 +544,7 @@ def test_stopped_after_every_step_it_ends_as_an_unbroken_run(
         with pytest.raises(KeyboardInterrupt):
             train(tmp_path, *flags, "--save-every=0", "--log-every=1")
         assert not (tmp_path / "checkpoint.pt").exists()
+        assert not files_naming(tmp_path, os.environ["ODDSPOT_CACHE"])
         done.clear()
     train(tmp_path, *flags, "--save-every=0", "--log-every=1")
     assert same_weights(runs / name, tmp_path)

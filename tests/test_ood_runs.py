@@ -22,7 +22,7 @@ from engine import train
 from engine.checkpoint import load_ood_checkpoint
 from engine.config.ood_presets import make_ood_config, ood_flags
 from engine.ood.train import train_method
-from engine.run import locked
+from engine.run_folder import locked
 from models import ood_scores
 from scripts.programs_to_evaluate import programs
 from tests.conftest import (
@@ -55,7 +55,8 @@ def train_alone(folder, start=None, **flags):
     run = bare_run(folder, make_ood_config(flags, start), start, log_every=1, save_every=0)
     run = replace(run, flags=ood_flags(flags, start))
     with locked(folder):
-        return train_method(run, open_ood_benchmark(run.config.data))
+        benchmark = open_ood_benchmark(run.config.data)
+        return train_method(run, benchmark, *benchmark.training())
 
 
 def test_a_run_leaves_its_results(ood_runs):

@@ -13,6 +13,7 @@ from datasets.loader import BatchSpec, load_step
 from datasets.staged import StagedBenchmark
 from datasets.transforms import Augmentation, sample_augmentation
 from engine.build import build_host
+from engine.checkpoint import Checkpoint
 from engine.checks import check_images
 from engine.config.ood import OodConfig
 from engine.ood.stages import StageResult
@@ -43,20 +44,27 @@ class IodHost:
     def train_stage(self, run: Run[OodConfig], model: IOD) -> StageResult:
         stage, incremental = model.stage, self.config.incremental
         schedule = self.config.schedule(stage)
-        store = relocated(run.start.exemplars or [], self.images) if run.start else []
-        check_images(store)
+        store = self._stored_images(run.start) if run.start else []
         if stage == 3:
             fresh = incremental.rehearsal == "fresh"
             samples = self.benchmark.rehearsal(incremental.stored_images) if fresh else store
             fit(model, samples, schedule, run, "stage3")
-            return StageResult(samples, exemplars=store, provenance={})
+            return StageResult(samples, exemplars=[], provenance={})
 
         samples = self.benchmark.train(stage)
-        warp_step = WarpStep(model, store, self.config, run.runtime)
+        warp_step = WarpStep(model, samples, store, self.config, run.runtime)
         if stage == 2 and incremental.distil:
             model.keep_teacher()
         fit(model, samples, schedule, run, f"stage{stage}", before_step=warp_step)
         return StageResult(samples, exemplars=warp_step.images, provenance={})
+
+    def _stored_images(self, start: Checkpoint[OodConfig]) -> list[Sample]:
+        """Returns the image store. Where its folder has no copy, the benchmark's image is used."""
+        store = start.exemplars or []
+        missing = {sample.id for sample in store if not sample.path.exists()}
+        store = relocated(store, (sample for sample in self.images if sample.id in missing))
+        check_images(store)
+        return store
 
 
 class StoredRoIs(NamedTuple):
@@ -70,13 +78,20 @@ class StoredRoIs(NamedTuple):
 class WarpStep:
     """Adds each step's images to the image store, and in stage 2 trains the warp layer on it.
 
-    Every process keeps the same store. `earlier` is the part of it that an earlier stage filled.
+    Every process keeps the same store. `samples` are the stage's training images, and `earlier`
+    is the part of the store that an earlier stage filled.
     """
 
     def __init__(
-        self, model: IOD, earlier: list[Sample], config: OodConfig, runtime: Runtime
+        self,
+        model: IOD,
+        samples: list[Sample],
+        earlier: list[Sample],
+        config: OodConfig,
+        runtime: Runtime,
     ) -> None:
-        self.model, self.earlier, self.config, self.runtime = model, earlier, config, runtime
+        self.model, self.config, self.runtime = model, config, runtime
+        self.samples, self.earlier = samples, earlier
         length = config.incremental.stored_images
         self.queues = [deque[Sample](maxlen=length) for _ in range(model.classes)]
         self.optimizer = make_optimizer([{"params": [model.warp_layer]}], config.train_second)
@@ -86,14 +101,15 @@ class WarpStep:
         return self.earlier + [sample for queue in self.queues for sample in queue]
 
     def state_dict(self) -> dict[str, Any]:
-        queues = [to_records(queue) for queue in self.queues]
+        """Returns the optimiser's state and the queues, without paths: the data may move."""
+        queues = [[record | {"path": ""} for record in to_records(queue)] for queue in self.queues]
         return {"queues": queues, "moments": self.optimizer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state["moments"])
         for queue, records in zip(self.queues, state["queues"], strict=True):
             queue.clear()
-            queue.extend(from_records(records))
+            queue.extend(relocated(from_records(records), self.samples))
 
     def __call__(self, batches: list[Batch], step: Step) -> tuple[list[Batch], dict[str, Tensor]]:
         incremental = self.config.incremental

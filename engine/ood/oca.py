@@ -66,7 +66,7 @@ class OcaHost:
 
     def train_stage(self, run: Run[OodConfig], model: OCA) -> StageResult:
         stage, config, vectors = model.stage, self.config, self.inputs.class_vectors
-        once(run.folder / "class_vectors.npz", lambda: vectors, lambda path, _: vectors.save(path))
+        once(run.folder / "class_vectors.npz", lambda: vectors, _save_vectors)
         samples = base_images = self.benchmark.train(1)
         tagged = None
         if stage > 1:
@@ -144,7 +144,9 @@ class OcaInputs:
     def _class_vectors(self) -> ClassVectors:
         names = self.benchmark.classes.names
         if self.config.class_vectors:
-            return read_class_vectors(Path(self.config.class_vectors), names)
+            given = read_class_vectors(Path(self.config.class_vectors), names)
+            is_ours = given.encoder == _without_folder(self.config.encoder)
+            return given._replace(encoder=self.config.encoder) if is_ours else given
         vectors = broadcast(self.encoder.classes(names))
         return ClassVectors(list(names), vectors, self.config.encoder)
 
@@ -199,6 +201,16 @@ class OcaInputs:
             chosen = np.full(len(tags), areas.argmax())
         embeddings = embeddings[:num_regions].astype(np.float16)
         return RegionTargets(boxes[:num_regions], embeddings, boxes[chosen], tags)
+
+
+def _without_folder(encoder: str) -> str:
+    """Returns an encoder's name, with a digest in place of an absolute path's folder."""
+    path = Path(encoder)
+    return f"{path.name}-{digest([encoder])[:8]}" if path.is_absolute() else encoder
+
+
+def _save_vectors(path: Path, vectors: ClassVectors) -> None:
+    vectors._replace(encoder=_without_folder(vectors.encoder)).save(path)
 
 
 def _save_regions(path: Path, by_image: list[RegionTargets]) -> None:

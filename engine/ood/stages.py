@@ -14,13 +14,15 @@ from datasets.benchmark import deterministic_subset
 from datasets.staged import StagedBenchmark
 from engine.build import take_weights
 from engine.checkpoint import FILE_NAME, Checkpoint
-from engine.checks import check_images, require_batches
+from engine.checks import image_digests, require_batches
 from engine.config.ood import OodConfig, training_settings
 from engine.ood.detect import detect_all
 from engine.ood.thresholds import fit_theta
 from engine.run import Run
+from util.distributed import barrier
 from util.errors import UserError
-from util.process import log
+from util.files import atomic_write
+from util.process import is_main_process, log
 from util.structures import Sample, annotation_digest
 
 THRESHOLD_IMAGES = 200
@@ -31,7 +33,7 @@ class StageResult(NamedTuple):
     """Holds what a stage's checkpoint records besides its weights."""
 
     samples: list[Sample]  # the images that it trained on, with their ground-truth boxes
-    exemplars: list[Sample]
+    exemplars: list[Sample]  # the images that a later stage replays
     provenance: dict[str, Any]
 
 
@@ -61,8 +63,7 @@ def train_stages(run: Run[OodConfig], host: Host) -> Iterator[Checkpoint[OodConf
     require_batches({BATCH_FLAGS[stage]: config.schedule(stage).batch_size for stage in stages})
     identity = training_settings(config) | host.identity
     identity["training_annotations"] = annotation_digest(host.images)
-    done = run.claim(identity)
-    check_images(host.images)
+    done = run.claim(identity, host.images)
 
     for stage in stages:
         folder = run.folder if stage == stages[-1] else run.folder / f"stage{stage}"
@@ -93,7 +94,21 @@ def _train_stage(run: Run[OodConfig], host: Host, stage: int, path: Path) -> Che
         task=stage,
         samples=result.samples,
         batch_size=config.schedule(stage).batch_size,
-        exemplars=result.exemplars,
+        exemplars=_copied(result.exemplars, path.parent / "exemplars"),
         provenance=result.provenance,
         path=path,
     )
+
+
+def _copied(exemplars: list[Sample], folder: Path) -> list[Sample]:
+    """Copies the images into the stage's folder, so that a later stage needs no earlier data."""
+    copies = [
+        replace(sample, path=folder / f"{digest}{sample.path.suffix.lower()}")
+        for sample, digest in zip(exemplars, image_digests(exemplars), strict=True)
+    ]
+    if is_main_process():
+        for sample, copy in zip(exemplars, copies, strict=True):
+            with atomic_write(copy.path) as file:
+                file.write(sample.path.read_bytes())
+    barrier()
+    return copies

@@ -1,28 +1,29 @@
 """`main_ood.py --eval`: evaluating finished runs, and printing the paper's tables of them."""
 
 import re
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from datasets.benchmark import is_custom
-from datasets.custom.ood import open_ood_benchmark
 from datasets.staged import host_of, open_staged_benchmark
 from engine.checkpoint import FILE_NAME, Checkpoint, load_ood_checkpoint
 from engine.config.command import OodCommand, finished_ood_runs
 from engine.config.ood import EVALUATION_FLAGS, OodConfig
 from engine.ood.evaluate import evaluate_run
 from engine.ood.evaluate_stage import evaluate_stage
-from engine.ood.image_sets import read_image_sets
-from engine.run import Record, Run, locked
+from engine.ood.image_sets import ImageSets, read_for_evaluation
+from engine.run import Run
+from engine.run_folder import Record, is_writable, locked, reserve
 from engine.runtime import Runtime
 from evaluation.ood_figures import compare_runs
 from evaluation.ood_tables import Rows, additions_table, ood_caption, ood_notes, protocol_table
 from evaluation.staged_tables import published_table, stage_caption, stage_table
-from evaluation.tables import markdown, show_tables
+from evaluation.tables import Table, markdown, show_tables
 from util.config import override_sections
 from util.errors import UserError
+from util.outputs import TABLE_SUFFIXES
 from util.process import is_main_process, log
 
 CHANGEABLE_FLAGS = EVALUATION_FLAGS | {"subset", "max_images", "short_side", "long_side"}
@@ -68,12 +69,18 @@ def evaluate_runs(command: OodCommand, flags: dict[str, Any], runtime: Runtime) 
     for path in paths:
         checkpoint = load_ood_checkpoint(path)
         checkpoint.require(flags.get("benchmark"), None)
+        if "benchmark" in changes and host_of(checkpoint.config.data.benchmark) != "ood":
+            raise UserError(
+                f"{checkpoint.path} can be scored only on {checkpoint.config.data.benchmark}; drop "
+                "--benchmark"
+            )
         config = override_sections(checkpoint.config, changes)
         log(f"{config.data.benchmark}: evaluating {checkpoint.path}")
         folder, relative = checkpoint.path.parent, path.relative_to(root)
         if command.checkpoint and (command.output or checkpoint.path.name != FILE_NAME):
             folder = command.output_folder(checkpoint.flags) / relative
-        record, folder = evaluator(Run(config, checkpoint.flags, None, runtime, folder), checkpoint)
+        run = Run(config, checkpoint.flags, None, runtime, folder)
+        record, folder = evaluator.evaluate(run, checkpoint)
         parts = [part for part in relative.parts if not re.fullmatch(r"seed\d+", part)]
         title = "/".join(parts) or config.model.method
         evaluations.append(Evaluation(host_of(config.data.benchmark), title, record, folder))
@@ -87,25 +94,35 @@ def evaluate_runs(command: OodCommand, flags: dict[str, Any], runtime: Runtime) 
 
 
 class _Evaluator:
-    """Evaluates runs one after another, and reads each benchmark once."""
+    """Evaluates runs one after another, and reads the data once for those that share it."""
 
     def __init__(self, downloading: bool) -> None:
-        self.open_ood = cache(lambda data: open_ood_benchmark(data, downloading))
-        self.open_staged = cache(lambda data: open_staged_benchmark(data, downloading))
+        self.downloading = downloading
+        self.open_staged = cache(partial(open_staged_benchmark, downloading=downloading))
+        self.image_sets: dict[Hashable, ImageSets] = {}
 
-    def __call__(
+    def evaluate(
         self, run: Run[OodConfig], checkpoint: Checkpoint[OodConfig]
     ) -> tuple[Record, Path]:
         data = run.config.data
         if host_of(data.benchmark) != "ood":
             with locked(run.folder):
                 return evaluate_stage(run, checkpoint, self.open_staged(data))
-        benchmark = self.open_ood(data)
-        if checkpoint.classes.names != benchmark.classes.names:
-            raise UserError(f"{checkpoint.path} has other classes than {data.benchmark}")
-        sets = read_image_sets(benchmark)
+        key = data, checkpoint.config.data, checkpoint.classes, checkpoint.trained_images
+        if key not in self.image_sets:
+            self.image_sets[key] = read_for_evaluation(data, checkpoint, self.downloading)
         with locked(run.folder):
-            return evaluate_run(run, checkpoint, sets)
+            return evaluate_run(run, checkpoint, self.image_sets[key])
+
+
+def _show(output: Path, tables: Mapping[str, Table], caption: str, notes: list[str]) -> None:
+    """Prints the tables, and writes them into `output` unless that is read-only."""
+    if is_writable(output):
+        reserve(output, [name + suffix for name in tables for suffix in TABLE_SUFFIXES])
+        show_tables(output, tables, caption, notes)
+    else:
+        notes = [*notes, f"{output} is read-only, so the tables are not written"]
+        log("\n\n".join(["", caption, *map(markdown, tables.values()), "\n".join(notes)]))
 
 
 def _rows(evaluations: Sequence[Evaluation]) -> Rows:
@@ -128,12 +145,14 @@ def _show_ood(evaluations: Sequence[Evaluation], root: Path, output: Path) -> No
         raise _different_images(root)
     rows = _rows(evaluations)
     tables = {"results-ood": protocol_table(rows), "results-ood-additions": additions_table(rows)}
-    show_tables(output, tables, captions.pop(), ood_notes(rows))
-    if is_main_process() and len(rows) > 1:
+    _show(output, tables, captions.pop(), ood_notes(rows))
+    if len(rows) > 1 and is_writable(output):
+        reserve(output, ["figures"])
         figures: dict[str, Path] = {}
         for evaluation in evaluations:  # a row's first seed stands for it
             figures.setdefault(evaluation.title, evaluation.folder / "figures")
-        compare_runs(output / "figures", figures, rows)
+        if is_main_process():
+            compare_runs(output / "figures", figures, rows)
 
 
 def _show_stages(evaluations: Sequence[Evaluation], root: Path, output: Path) -> None:
@@ -146,4 +165,4 @@ def _show_stages(evaluations: Sequence[Evaluation], root: Path, output: Path) ->
     if published := published_table(rows):
         tables[f"{name}-published"] = published
     captions = sorted({stage_caption(record) for record in records})
-    show_tables(output, tables, "\n".join(captions), [])
+    _show(output, tables, "\n".join(captions), [])

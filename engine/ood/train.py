@@ -5,7 +5,6 @@ import torch
 from datasets.ood import OodBenchmark
 from engine.build import build_ood_model, take_weights
 from engine.checkpoint import Checkpoint
-from engine.checks import check_images
 from engine.config.ood import OodConfig, training_settings
 from engine.ood.detect import detect_all
 from engine.ood.fit_scores import fit_scores
@@ -16,21 +15,21 @@ from evaluation.score_choice import choose_score
 from models.gan import Adversary, GanDetector
 from util.errors import UserError
 from util.process import log
-from util.structures import annotation_digest
+from util.structures import Sample, annotation_digest
 
 
-def train_method(run: Run[OodConfig], benchmark: OodBenchmark) -> Checkpoint[OodConfig]:
+def train_method(
+    run: Run[OodConfig], benchmark: OodBenchmark, trained: list[Sample], held_out: list[Sample]
+) -> Checkpoint[OodConfig]:
     """Trains the method, fits its scores and thresholds, and returns its checkpoint."""
     config, start, classes = run.config, run.start, benchmark.classes
     if start and start.classes.names != classes.names:
         raise UserError(f"{start.path} has other classes; pass a checkpoint of this benchmark")
-    trained, held_out = benchmark.training()
     identity = training_settings(config) | benchmark.identity()
     identity["training_annotations"] = annotation_digest(trained + held_out)
-    if done := run.claim(identity):
+    if done := run.claim(identity, trained + held_out):
         return done
 
-    check_images(trained + held_out)
     log(f"{len(trained):,} training images, {len(classes.names)} classes")
     torch.manual_seed(config.run.seed)
     model = build_ood_model(config, classes)
