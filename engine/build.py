@@ -35,6 +35,7 @@ DETECTOR_KEYS = ("backbone.", "pyramid.", "rpn.", "fc", "head.", "classifier.wei
 
 
 def build_model(config: Config, classes: ClassSplit, task: int) -> DeformableDETR:
+    """Returns the open-world model of `--method`, with random weights."""
     method: type[DeformableDETR]
     match config.model.method:
         case "o1o":
@@ -74,6 +75,7 @@ def build_ood_model(config: OodConfig, classes: ClassSplit) -> FasterRCNN:
 
 
 def require_offered(scoring: str | None, offered: Sequence[str], refused_threshold: bool) -> None:
+    """Raises if the user asked for a scoring or a threshold that the model does not have."""
     if scoring and scoring not in offered:
         raise UserError(
             f"this model has no scoring {scoring}; pass --scoring with one of " + ", ".join(offered)
@@ -83,6 +85,7 @@ def require_offered(scoring: str | None, offered: Sequence[str], refused_thresho
 
 
 def require_scoring(model: DeformableDETR, config: Config) -> None:
+    """Raises unless the model has the config's scoring and threshold."""
     refused = config.evaluation.threshold is not None and config.model.method != "o1o"
     require_offered(config.evaluation.scoring, model.scorings, refused)
 
@@ -90,7 +93,7 @@ def require_scoring(model: DeformableDETR, config: Config) -> None:
 def restore_model(
     checkpoint: Checkpoint[Config], config: Config, device: torch.device
 ) -> DeformableDETR:
-    """With the config's scoring and threshold."""
+    """Returns the checkpoint's model, ready to detect with the config's scoring and threshold."""
     model = build_model(config, checkpoint.classes, checkpoint.task)
     checkpoint.load_into(model)
     require_scoring(model, config)

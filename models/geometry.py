@@ -74,9 +74,6 @@ def map_of_depth(depth: Array, cue: str) -> Array:
     return _viridis(-depth) if cue == "depth" else map_of_inverse_depth(1 / depth, cue)
 
 
-picture_of_depth = map_of_depth  # until geometry_maps.py has switched
-
-
 def _depth_model(name: str, cue: str, device: torch.device) -> Estimator:
     """Returns an estimator that runs a depth model of `transformers`, relative or metric."""
     import transformers

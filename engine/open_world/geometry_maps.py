@@ -17,7 +17,8 @@ from datasets.scenes.cache import folder as scenes_folder
 from engine.checks import check_images, image_digests
 from engine.config.open_world import Config
 from engine.runtime import Runtime
-from models.geometry import load_estimator, picture_of_depth
+from models.geometry import load_estimator, map_of_depth
+from util.disk import format_size, require_space
 from util.distributed import barrier, get_shard
 from util.errors import UserError
 from util.files import atomic_write, cache_folder, digest
@@ -82,9 +83,10 @@ def _cached(
     node_shard = [row for row in range(local_rank, len(samples), local_size) if row not in shard]
     for rows in (shard, node_shard):
         if missing := [row for row in rows if not is_whole(paths[row], samples[row].size)]:
-            pixels = sum(math.prod(samples[row].size) for row in missing) * len(samples) / len(rows)
-            if (gigabytes := pixels * BYTES_PER_PIXEL / 1e9) >= 0.1:
-                log(f"the maps will take about {gigabytes:.1f} GB in {folder}")
+            local_pixels = sum(math.prod(samples[row].size) for row in missing)
+            size = BYTES_PER_PIXEL * local_pixels * len(samples) / len(rows)  # of all processes
+            require_space(folder, size, "the maps")
+            log(f"making maps in {folder}, which will take about {format_size(size)}")
             for row in progress(missing, "maps"):
                 with torch.no_grad(), atomic_write(paths[row], durable=False) as file:
                     Image.fromarray(make(samples[row])).save(
@@ -117,7 +119,7 @@ def _from_folder(samples: list[Sample], folder: Path, cue: str) -> list[Sample]:
 
     def convert(sample: Sample) -> Array:
         with opened(sample.path) as image:
-            return picture_of_depth(np.asarray(image), cue)
+            return map_of_depth(np.asarray(image), cue)
 
     return relocated(
         maps, _cached(list(filter(holds_distances, maps)), ["distances", cue], convert)

@@ -13,7 +13,7 @@ from engine.checkpoint import FILE_NAME, Checkpoint
 from engine.config.open_world import Config
 from engine.identity import ConflictError
 from engine.open_world.evaluation_set import all_test_images
-from engine.open_world.task import task_identity
+from engine.open_world.records import task_identity
 from engine.run import Run
 from engine.run_folder import unused_folder
 from engine.trained_images import LESSON_PREFIX, copies_among

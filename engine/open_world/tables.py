@@ -83,7 +83,7 @@ def _evaluate_table(
 
 def _show(records: list[Record], output: Path, name: str) -> None:
     tables = result_tables(name, records)
-    above, below = caption(records[0]), notes(records[-1])
+    above, below = caption(records[0]), notes(*records)
     if is_writable(output):
         reserve(output, [title + suffix for title in tables for suffix in TABLE_SUFFIXES])
         show_tables(output, tables, above, below)

@@ -1,8 +1,6 @@
 """The stages of one open-world task. Each is skipped if its result is already in the folder."""
 
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -12,26 +10,23 @@ from engine.checkpoint import Checkpoint, OptimizerState
 from engine.checks import check_images, require_batches
 from engine.config.open_world import Config
 from engine.open_world.exemplars import earlier_exemplars, select_exemplars
-from engine.open_world.geometry_maps import geometry_source
 from engine.open_world.new_classes import cluster_superclasses, expand_class_heads
 from engine.open_world.pseudo_labels import (
     add_pseudo_labels,
-    given_file,
     given_proposals,
     make_proposals,
 )
+from engine.open_world.records import task_identity, task_provenance
 from engine.open_world.replay_images import replay_images, store_exemplars
 from engine.open_world.thresholds import fit_thresholds
+from engine.preflight import preflight
 from engine.run import Run, once
 from engine.train import fit
 from models.deformable_detr import DeformableDETR
 from models.pretrained import load_pretrained
-from util.config import to_flat_dict
-from util.distributed import broadcast
 from util.files import read_lines, write_text
-from util.fingerprint import content_digests
-from util.process import is_main_process, log
-from util.structures import UNGROUPED, ClassSplit, Sample, annotation_digest
+from util.process import log
+from util.structures import UNGROUPED, ClassSplit, Sample
 
 
 def train_task(run: Run[Config], benchmark: Benchmark, task: int) -> Checkpoint[Config]:
@@ -55,6 +50,8 @@ def train_task(run: Run[Config], benchmark: Benchmark, task: int) -> Checkpoint[
     earlier = authors or earlier_exemplars(run, model, benchmark, task)
     replayed = [sample.only(known) for sample in replay_images(run, benchmark, earlier, task)]
     check_images(replayed)
+    schedule = config.train if task == 1 else config.train_later
+    preflight(run, model, samples, schedule, extra_boxes=config.pseudo.pseudo_count)
     log(f"{len(samples):,} training images, {len(known)} known classes ({len(introduced)} new)")
 
     # The protocol gives earlier classes' boxes only in the images on the replay list.
@@ -67,7 +64,6 @@ def train_task(run: Run[Config], benchmark: Benchmark, task: int) -> Checkpoint[
 
     # 2. Training, with the labels of this task's classes alone
     current = add_pseudo_labels(new, proposals, classes, config)
-    schedule = config.train if task == 1 else config.train_later
     state = fit(model, current, schedule, run, "train", optimizer_state=state)
 
     # 3. Exemplars
@@ -94,7 +90,7 @@ def train_task(run: Run[Config], benchmark: Benchmark, task: int) -> Checkpoint[
         batch_size=schedule.batch_size,
         optimizer_state=state,
         exemplars=store_exemplars(run, exemplars),
-        provenance=_pseudo_label_source(config),
+        provenance=task_provenance(run, task),
     )
 
 
@@ -125,26 +121,6 @@ def initial_model(
     return model, state
 
 
-def task_identity(
-    config: Config, classes: ClassSplit, task: int, samples: list[Sample]
-) -> dict[str, Any]:
-    """Returns the settings and annotations that decide a task's weights."""
-    unused = {"data", *asdict(config.evaluation)}  # the data may move, and be scored in other ways
-    if task == 1:
-        unused |= {stage + name for stage in ("later_", "replay_") for name in asdict(config.train)}
-        unused.add("replay")
-    else:
-        unused |= set(asdict(config.train))
-    identity = {name: value for name, value in to_flat_dict(config).items() if name not in unused}
-    identity["classes"] = list(classes.names[: classes.known(task)])
-    identity["superclasses"] = list(classes.superclasses[: classes.known(task)])
-    identity["training_annotations"] = annotation_digest(samples)
-    if (file := given_file(config, task)) and broadcast(file.exists()):  # a finished run needs none
-        digests = content_digests([file]) if is_main_process() else []
-        (identity["pseudo_label_digest"],) = broadcast(digests)
-    return identity
-
-
 def _check_batches(config: Config, task: int) -> None:
     stages = {"": config.train}
     if task > 1:
@@ -161,12 +137,3 @@ def _one_for_each_id(samples: list[Sample]) -> list[Sample]:
 
 def _write_lines(path: Path, lines: list[str]) -> None:
     write_text(path, "".join(f"{line}\n" for line in lines))
-
-
-def _pseudo_label_source(config: Config) -> dict[str, str]:
-    """Returns the fields of metrics.json that say where the pseudo-labels came from."""
-    file = None if config.pseudo.cue == "none" else config.pseudo.pseudo_labels
-    return {
-        "cue": file or config.pseudo.cue,
-        "geometry": "none" if file else geometry_source(config),
-    }

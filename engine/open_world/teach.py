@@ -19,10 +19,12 @@ from engine.config.open_world import Config
 from engine.infer import infer
 from engine.open_world.exemplars import earlier_exemplars, select_exemplars
 from engine.open_world.lesson import Lesson, claim_lesson
+from engine.open_world.records import task_provenance
 from engine.open_world.replay_images import store_exemplars, stored_exemplars
 from engine.open_world.task import initial_model
 from engine.open_world.thresholds import fit_thresholds
 from engine.predictions import postprocess, predict_detections
+from engine.preflight import preflight
 from engine.run import Run, once
 from engine.storage import load, save
 from engine.train import fit
@@ -60,6 +62,7 @@ def teach(
     replayed = exemplars_to_replay(run, start, earlier_model, benchmark)
     replayed = relabelled(replayed, start.classes, lesson.classes)
     model, state = initial_model(run, lesson.classes, lesson.task, lesson.samples)
+    preflight(run, model, lesson.samples, config.train_later)
     names = ", ".join(lesson.classes.names[label] for label in lesson.labels)
     log(f"teaching {names}, with {len(replayed):,} exemplars")
 
@@ -89,6 +92,7 @@ def teach(
     # 6. Thresholds
     fit_thresholds(run, model, labelled)
 
+    source = {"cue": "the earlier detector", "geometry": "none", "taught": lesson.path.name}
     return run.finish(
         model,
         model.classes,
@@ -97,7 +101,7 @@ def teach(
         batch_size=config.train_later.batch_size,
         optimizer_state=state,
         exemplars=store_exemplars(run, exemplars),
-        provenance={"cue": "the earlier detector", "geometry": "none", "taught": lesson.path.name},
+        provenance=task_provenance(run, lesson.task) | source,
     )
 
 
