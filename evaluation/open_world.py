@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from evaluation.bootstrap import with_intervals
 from evaluation.coco import precision_envelope, rank_in_group
-from evaluation.roc import with_intervals
 from util.boxes import overlapping_pairs
 from util.structures import Array, ClassSplit, Detections, Sample
 

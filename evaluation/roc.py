@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evaluation.bootstrap import with_intervals  # noqa: F401 - until open_world.py has switched
 from util.structures import Array
 
 METRICS = ("fpr95", "auroc", "aupr")

@@ -45,7 +45,7 @@ class C4(TwoStage):
         else:
             blocks, hidden = _small_last_stage(backbone.channels[-1], config.hidden), config.hidden
         width, stride = backbone.channels[-1], backbone.strides[-1]
-        config = replace(config, hidden=hidden, levels=1, width=width, finest_stride=stride)  # type: ignore[arg-type]
+        config = replace(config, hidden=hidden, levels=1, width=width, finest_stride=stride)
         super().__init__(config, backbone, classes)
         self.blocks, self.stage = list(blocks), 1
         if not isinstance(backbone, ResNet):

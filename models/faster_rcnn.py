@@ -48,8 +48,6 @@ class FasterRCNN(TwoStage):
 
     def ood_score(self, detections: RoIDetections, name: OodScore) -> Tensor:
         """Returns the method's (N,) scores, which are higher for in-distribution objects."""
-        if name in self.post_hoc_scores:  # until engine/deploy has switched
-            return self.compute_score(detections, name)
         return energy_score(detections.logits)
 
     def compute_score(self, detections: RoIDetections, name: OodScore) -> Tensor:

@@ -79,8 +79,10 @@ class RoIDetections(NamedTuple):
 
     def select(self, keep: Tensor) -> "RoIDetections":
         """Returns the detections that a mask or a list of indices keeps."""
-        fields = self._asdict().items()
-        return self._replace(**{name: x[keep] for name, x in fields if isinstance(x, Tensor)})
+        per_detection: dict[str, Any] = {
+            name: value[keep] for name, value in self._asdict().items() if isinstance(value, Tensor)
+        }
+        return self._replace(**per_detection)
 
 
 def energy_score(foreground_logits: Tensor) -> Tensor:
@@ -308,10 +310,6 @@ class TwoStage(CpuStateModule):
     def scorings(self) -> tuple[OodScore, ...]:
         """The OOD scores that can be computed, with the default first. iOD and OCA have none."""
         return ()
-
-    @property
-    def usable_scores(self) -> tuple[OodScore, ...]:  # until engine/deploy has switched
-        return self.scorings
 
     def compute_score(self, detections: RoIDetections, name: OodScore) -> Tensor:
         """Returns one of `scorings`, as (N,). A score that needs float64 is on the CPU."""

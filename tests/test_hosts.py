@@ -56,8 +56,8 @@ from tests.conftest import (
     stamps,
     weights_of,
 )
+from tests.ood_helpers import files_naming, skip_figures, without_figures  # noqa: F401
 from tests.test_export import compare
-from tests.test_ood_faults import files_naming
 from tests.test_ood_models import batch_of
 from util.batch import Step
 from util.errors import UserError
@@ -89,7 +89,9 @@ def train(folder, benchmark, *flags):
 def runs(tmp_path_factory, private_cache):
     output = tmp_path_factory.mktemp("hosts")
     ood("--benchmark", IOD, *FEW, "--warp-every=1", "--output", output / "iod")
-    ood("--benchmark", OCA, *FEW, "--output", output / "oca")
+    with pytest.MonkeyPatch.context() as patch:
+        skip_figures(patch)
+        ood("--benchmark", OCA, *FEW, "--output", output / "oca")
     return output
 
 

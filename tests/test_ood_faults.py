@@ -13,16 +13,10 @@ from datasets.ood import OodDataConfig
 from engine.checkpoint import load_ood_checkpoint
 from engine.ood.image_sets import read_for_evaluation, read_image_sets
 from tests.conftest import error_of, ood, read
+from tests.ood_helpers import files_naming, without_figures  # noqa: F401
 from util.errors import UserError
 
 ONE_STEP = ["--preset=tiny", "--short-side=48", "--steps=1", "--batch-size=2"]
-
-
-def files_naming(folder, path):
-    """The files under `folder` that hold `path`, as UTF-8 or as NumPy stores text."""
-    forms = [str(path).encode(encoding) for encoding in ("utf-8", "utf-32-le")]
-    files = [file for file in folder.rglob("*") if file.is_file()]
-    return [file for file in files if any(form in file.read_bytes() for form in forms)]
 
 
 def write_image(path, seed):

@@ -38,6 +38,7 @@ from tests.conftest import (
     weights_of,
     write_noise,
 )
+from tests.ood_helpers import without_figures  # noqa: F401
 from util.errors import UserError
 
 QUICK = ["--benchmark=scenes", "--max-images=8", "--steps=6", "--batch-size=4"]
@@ -132,11 +133,11 @@ import contextlib, json, sys
 sys.path.insert(0, ".")
 
 if __name__ == "__main__":
-    import main_ood, torch
-    from engine.ood import evaluate
+    import main_ood, pytest, torch
+    from tests.ood_helpers import skip_figures
     from util import distributed
 
-    evaluate.plot_scores = lambda *_: None
+    skip_figures(pytest.MonkeyPatch())
     with distributed.process_group(torch.device("cpu")):
         distributed.process_group = lambda device: contextlib.nullcontext()
         for flags in json.loads(sys.argv[1]):
@@ -290,7 +291,7 @@ def test_on_a_pretrained_backbone_every_method_fits_distance_and_predicts_with_i
     content = torch.load(run / "checkpoint.pt", weights_only=True)
     content["provenance"]["default_score"] = "sr_vae"  # as if the held-out images had chosen it
     torch.save(content, tmp_path / "chosen.pt")
-    assert oddspot.load(tmp_path / "chosen.pt").model.scorings[0] == "sr_vae"
+    assert oddspot.load(tmp_path / "chosen.pt").scoring == "sr_vae"
 
     # Version 0.1.0 listed no scores, and fitted no distance for SR-VAE.
     del content["provenance"]["scores"], content["provenance"]["default_score"]
@@ -331,7 +332,6 @@ def test_a_new_score_gets_its_row_and_older_checkpoints_still_open(
             "models.faster_rcnn.build_score",
             lambda name, model: ood_scores.build_score(name, model) or NormGap(),
         )
-        patch.setattr("engine.ood.evaluate.plot_scores", lambda *_: None)
         for path in (ood_runs / "plain", tmp_path / "released.pt"):
             model = oddspot.load(path).model
             assert list(model.score_names) == SCORES

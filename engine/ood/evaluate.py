@@ -15,7 +15,8 @@ from engine.checkpoint import Checkpoint
 from engine.config.ood import OodConfig
 from engine.ood.detect import draw_examples, restore_and_detect
 from engine.ood.image_sets import ImageSets
-from engine.run import Record, Run, images_key, write_outputs
+from engine.run import Run, images_key, write_outputs
+from engine.run_folder import Record
 from evaluation.ood import DetectedSet, evaluate_ood
 from evaluation.ood_figures import draw_panels, plot_scores
 from evaluation.roc import METRICS

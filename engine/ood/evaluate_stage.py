@@ -9,7 +9,8 @@ from engine.checkpoint import Checkpoint
 from engine.checks import check_images
 from engine.config.ood import OodConfig
 from engine.ood.detect import draw_examples, restore_and_detect
-from engine.run import Record, Run, images_key, write_outputs
+from engine.run import Run, images_key, write_outputs
+from engine.run_folder import Record
 from evaluation.ood import DetectedSet
 from evaluation.staged import HOST_METRICS
 from models.two_stage import TwoStage
