@@ -13,9 +13,9 @@ from util.report import InputReport
 from util.structures import ClassSplit, Sample
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FolderConfig:
-    benchmark: Annotated[str | None, "each program has its own"] = None
+    benchmark: Annotated[str | None, "its choices differ from program to program"] = None
     data: Annotated[str, "holds VOCdevkit/, coco/ and the rest, as they unpack", "DIR"] = "data"
     subset: Annotated[bool, "use the images and sources that are present"] = False
     max_images: Annotated[int | None, "use a fixed sample of each list, for quick trials"] = None

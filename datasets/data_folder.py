@@ -52,7 +52,7 @@ class DataFolder:
 
     def present(self, samples: list[Sample]) -> list[Sample]:
         """Returns the samples, without those whose image is missing if `--subset` is given."""
-        return [sample for sample in samples if self._keeps(sample.path)]
+        return [sample for sample in samples if self.keeps(sample.path)]
 
     def voc(self, year: int, split: str, classes: ClassSplit) -> list[Sample]:
         """Returns the images of one of VOC's lists."""
@@ -62,7 +62,7 @@ class DataFolder:
             for stem in read_ids(self.root / listed) if self.has(listed) else []:
                 annotation = folder / "Annotations" / f"{stem}.xml"
                 image = folder / "JPEGImages" / f"{stem}.jpg"
-                if self._keeps(annotation) and self._keeps(image):
+                if self.keeps(annotation) and self.keeps(image):
                     samples.append(read_voc(annotation, image, classes.label, "voc"))
             self._parts[listed] = samples
         return self._parts[listed]
@@ -80,7 +80,8 @@ class DataFolder:
             self._parts[split] = self.present(samples)
         return self._parts[split]
 
-    def _keeps(self, path: Path) -> bool:
+    def keeps(self, path: Path) -> bool:
+        """Tells whether to use a file, and counts it if `--subset` lets it be missing."""
         if self.subset and not os.access(path, os.F_OK):
             self.report.add(MISSING, path)
             return False

@@ -5,12 +5,13 @@ otherwise each set is built by rule from the native download, and named so.
 """
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
-from datasets.benchmark import BaseBenchmark, FolderConfig, deterministic_subset, is_synthetic
+from datasets.benchmark import BaseBenchmark, FolderConfig, deterministic_subset
 from datasets.coco_classes import ALIASES
 from datasets.data_folder import DataFolder
 from datasets.formats.bdd import read_bdd
@@ -28,7 +29,7 @@ HELD_OUT_SALT = "held out"
 TUNING_SOURCE = "images of the tuning classes alone"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OodDataConfig(FolderConfig):
     benchmark: Annotated[
         str | None,
@@ -86,15 +87,8 @@ class ImageSet(NamedTuple):
     published: bool = False  # the very images of the papers' table
 
 
-class OodBenchmark(BaseBenchmark):
+class OodBenchmark(BaseBenchmark, ABC):
     """Its classes are in distribution. `--tuning-classes` takes some out, to serve as OOD set."""
-
-    def __new__(cls, config: OodDataConfig, downloading: bool = False) -> "OodBenchmark":
-        # Until every caller uses open_ood_benchmark.
-        if cls is OodBenchmark:
-            scenes = is_synthetic(config.benchmark)
-            return object.__new__(ScenesOodBenchmark if scenes else PublishedOodBenchmark)
-        return object.__new__(cls)
 
     def __init__(self, config: OodDataConfig, downloading: bool = False) -> None:
         self.config = config
@@ -120,14 +114,14 @@ class OodBenchmark(BaseBenchmark):
         trained = [sample for sample in samples if sample.id not in ids]
         return trained, held_out or deterministic_subset(trained, MAX_HELD_OUT)
 
+    @abstractmethod
     def test(self) -> ImageSet:
         """Returns the in-distribution test images."""
-        raise NotImplementedError
 
+    @abstractmethod
     def mixed(self) -> ImageSet | None:
         """Returns images with known and unknown objects together, if there are any. On those, no
         score can win by recognising the dataset."""
-        raise NotImplementedError
 
     def ood_sets(self) -> dict[str, ImageSet]:
         """Returns each set of images without an in-distribution object, by name."""
@@ -145,13 +139,13 @@ class OodBenchmark(BaseBenchmark):
     def _id_classes(self) -> ClassSplit:
         return ID_CLASSES[str(self.config.benchmark)]
 
+    @abstractmethod
     def _trainable(self) -> list[Sample]:
         """Returns the training images, before any is held out."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _default_sets(self) -> dict[str, ImageSet]:
         """Returns the tuning set if there is one, and otherwise the benchmark's usual OOD sets."""
-        raise NotImplementedError
 
     def _hold_out(self, samples: list[Sample], count: int) -> list[Sample]:
         return deterministic_subset(samples, count, HELD_OUT_SALT)
@@ -208,7 +202,7 @@ class OodBenchmark(BaseBenchmark):
             return ImageSet("ood_classes_rm_overlap", samples, True)
         root, samples = self.root / "openimages", []
         if (root / BOXES).exists():
-            samples = read_open_images(root, self.classes.unknown, self.subset)
+            samples = read_open_images(root, self.classes.unknown, self.data.keeps)
         return ImageSet("Open Images validation, by rule", samples)
 
     def _coco(self) -> list[Sample]:

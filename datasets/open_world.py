@@ -32,7 +32,7 @@ MAX_QUERIES = 900
 NO_REPEATS = "only mowod has a test list with repeats; drop --test-list"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DataConfig(FolderConfig):
     benchmark: Annotated[
         str | None,

@@ -18,11 +18,11 @@ DEPTH_MODEL = "depth-anything/Depth-Anything-V2-Small-hf"
 MAX_TARGETS = 64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PseudoLabelConfig:
     cue: Annotated[
         Literal["normals", "depth", "rgb", "features", "none"],
-        "what the proposal network looks at; features (ours) groups the backbone's own features "
+        "what the proposal network looks at; features (ours) groups the backbone's features "
         "and trains no network; none trains without pseudo-labels",
     ] = "normals"
     geometry: Annotated[
@@ -59,23 +59,23 @@ NO_PROPOSALS = Proposals(np.zeros((0, 4)), np.zeros(0))
 def with_pseudo_labels(
     sample: Sample, proposals: Proposals, unknown: int, config: PseudoLabelConfig
 ) -> Sample:
-    """The sample's true boxes, then the best proposals that overlap nothing before them."""
+    """Returns the sample with the best proposals that overlap no true box and no better one."""
     if not len(proposals.scores) and not config.suppress_true_boxes:
         return sample
     order = np.argsort(-proposals.scores, kind="stable")
-    candidates = proposals.boxes[order[proposals.scores[order] >= config.pseudo_score][:MAX_BOXES]]
+    confident = order[proposals.scores[order] >= config.pseudo_score]
+    candidates = proposals.boxes[confident[:MAX_BOXES]]
     candidates = candidates[(candidates[:, 2:] > candidates[:, :2]).all(1)]
     true_count = len(sample.labels)
     joined = sample.joined(sample.with_objects(candidates, np.full(len(candidates), unknown)))
     protected = 0 if config.suppress_true_boxes else true_count
     limit = max(protected, min(true_count + config.pseudo_count, MAX_TARGETS))
-    return joined.select(
-        np.flatnonzero(nms_mask(joined.boxes, config.pseudo_iou, protected))[:limit]
-    )
+    kept = np.flatnonzero(nms_mask(joined.boxes, config.pseudo_iou, protected))
+    return joined.select(kept[:limit])
 
 
 def read_proposals(path: Path, samples: list[Sample], known: Sequence[str]) -> dict[str, Proposals]:
-    """Those of the file's boxes that lie in these samples."""
+    """Returns the file's proposals for these samples, by id. `known` are the task's classes."""
     index = ImageIndex((sample.id for sample in samples), path)
     rows_of: dict[str | None, list[int]] = {}
     try:
@@ -106,7 +106,7 @@ def read_proposals(path: Path, samples: list[Sample], known: Sequence[str]) -> d
 def write_proposals(
     path: Path, proposals: Mapping[str, Proposals], min_score: float, info: dict[str, Any]
 ) -> None:
-    """Written an entry at a time: a full benchmark has millions."""
+    """Writes the proposals an entry at a time, since a full benchmark has millions."""
     with atomic_write(path) as file:
         file.write(f'{{"info": {json.dumps(info)}, "annotations": ['.encode())
         written = 0

@@ -1,5 +1,6 @@
 """The benchmarks of SR-VAE's two hosts: class-incremental, and open-vocabulary detection."""
 
+from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cached_property
 from typing import Literal
@@ -53,23 +54,16 @@ def staged_classes(benchmark: str) -> ClassSplit:
     return replace(classes, ids=tuple(COCO_IDS[COCO_NAMES.index(name)] for name in classes.names))
 
 
-class StagedBenchmark(BaseBenchmark):
+class StagedBenchmark(BaseBenchmark, ABC):
     """Its first task holds the old or base classes, and its second the new or novel ones."""
 
-    def __new__(cls, config: FolderConfig, downloading: bool = False) -> "StagedBenchmark":
-        # Until every caller uses open_staged_benchmark.
-        if cls is StagedBenchmark:
-            scenes = is_synthetic(config.benchmark)
-            return object.__new__(ScenesStagedBenchmark if scenes else PublishedStagedBenchmark)
-        return object.__new__(cls)
-
-    def __init__(self, config: FolderConfig, downloading: bool = False) -> None:
+    def __init__(self, config: FolderConfig) -> None:
         super().__init__(config, staged_classes(str(config.benchmark)))
         self.host = host_of(config.benchmark)
 
+    @abstractmethod
     def _images(self, split: Literal["train", "test"]) -> list[Sample]:
         """Returns every image of a split, with every object."""
-        raise NotImplementedError
 
     @cached_property
     def pool(self) -> list[Sample]:

@@ -68,7 +68,7 @@ class Example(NamedTuple):
 
 
 def fitted_size(size: tuple[int, int], short_side: int, limit: int) -> tuple[int, int]:
-    """DETR's rule, under which the long side can pass the limit by a little."""
+    """Returns the resized size by DETR's rule, under which it can pass `limit` by a little."""
     short, long = sorted(size)
     if short_side * long / short > limit:
         short_side = max(1, round(limit * short / long))
@@ -85,7 +85,7 @@ def _input_size(size: tuple[int, int], short_side: int, config: ImageConfig) -> 
 
 
 class Augmentation(NamedTuple):
-    """How a picture becomes an input. It needs no pixels, so steps can be formed by size."""
+    """How an image becomes an input. It needs no pixels, so steps can be formed by size."""
 
     size: tuple[int, int]
     window: Any = None  # the corners of the part that is kept, once mirrored; None keeps all
@@ -94,35 +94,31 @@ class Augmentation(NamedTuple):
 
 
 def apply_augmentation(image: Image.Image, sample: Sample, augmentation: Augmentation) -> Example:
-    boxes, window = sample.boxes, np.array(augmentation.window or (0, 0, *image.size))
-    if augmentation.mirrored:
+    """Returns the mirrored, cropped and resized image, with the sample's boxes moved likewise."""
+    size, window, mirrored, channels = augmentation
+    boxes = sample.boxes
+    if mirrored:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         boxes = boxes[:, [2, 1, 0, 3]] * (-1, 1, -1, 1) + (image.width, 0, image.width, 0)
-    pixels = np.asarray(
-        image.resize(augmentation.size, Image.Resampling.BILINEAR, augmentation.window)
-    )
-    boxes = (boxes - np.tile(window[:2], 2)) * np.tile(
-        augmentation.size / (window[2:] - window[:2]), 2
-    )
-    if augmentation.window:
-        boxes = boxes.clip(0, augmentation.size * 2)
-    return Example(
-        pixels[..., augmentation.channels] if augmentation.channels else pixels,
-        boxes,
-        sample.labels,
-    )
+    pixels = np.asarray(image.resize(size, Image.Resampling.BILINEAR, window))
+    top_left, bottom_right = np.reshape(window or (0, 0, *image.size), (2, 2))
+    scale = size / (bottom_right - top_left)
+    boxes = (boxes - np.tile(top_left, 2)) * np.tile(scale, 2)
+    if window:
+        boxes = boxes.clip(0, size * 2)
+    return Example(pixels[..., channels] if channels else pixels, boxes, sample.labels)
 
 
 def for_inference(image: Image.Image, sample: Sample, config: ImageConfig) -> Example:
-    return apply_augmentation(
-        image, sample, Augmentation(_input_size(image.size, config.short_side, config))
-    )
+    """Returns the image and its boxes at the test size."""
+    size = _input_size(image.size, config.short_side, config)
+    return apply_augmentation(image, sample, Augmentation(size))
 
 
 def for_training(sample: Sample, augmentation: Augmentation) -> Example:
-    pixels, boxes, labels = apply_augmentation(
-        read_image(sample.path, sample.size), sample, augmentation
-    )
+    """Reads and augments an image, and drops the boxes that its crop leaves out."""
+    image = read_image(sample.path, sample.size)
+    pixels, boxes, labels = apply_augmentation(image, sample, augmentation)
     kept = (boxes[:, 2:] - boxes[:, :2] > 1e-3).all(1)
     return Example(pixels, boxes[kept], labels[kept])
 
@@ -130,8 +126,11 @@ def for_training(sample: Sample, augmentation: Augmentation) -> Example:
 def sample_augmentation(
     sample: Sample, config: ImageConfig, rng: np.random.Generator, view: int | None = None
 ) -> Augmentation:
-    """A numbered view is the same in every run. Views take the training sides in turn, and every
-    second is mirrored. The first ones show the whole image."""
+    """Draws an image's augmentation from `rng`, or returns its numbered `view`.
+
+    A view is the same in every run. Views take the training sides in turn, every second one is
+    mirrored, and the first ones show the whole image.
+    """
     if view is not None:
         rng = np.random.default_rng([zlib.crc32(sample.id.encode()), view])
         if view < config.whole_views:

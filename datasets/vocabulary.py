@@ -46,7 +46,7 @@ class ClassVectors(NamedTuple):
 
 
 def read_class_vectors(path: Path, names: Sequence[str]) -> ClassVectors:
-    """From our file, or from the authors' array of COCO's 80 classes."""
+    """Reads these classes' vectors from our file, or from the authors' array for COCO."""
     try:
         content = np.load(path)
         if isinstance(content, np.ndarray):
@@ -69,7 +69,7 @@ def read_class_vectors(path: Path, names: Sequence[str]) -> ClassVectors:
 
 
 def tags_of_captions(path: Path, samples: list[Sample], classes: ClassSplit) -> dict[str, set[int]]:
-    """The classes that each image's captions name, as whole words."""
+    """Returns the classes that each image's captions name, as whole words."""
     labels = {
         word: label
         for label, name in enumerate(classes.names)
@@ -86,19 +86,29 @@ def tags_of_captions(path: Path, samples: list[Sample], classes: ClassSplit) -> 
         raise UserError(
             f"{path} is not a COCO captions file ({describe(error)}); restore it, or pass --tags"
         ) from error
-    return {image_id: own for image_id, own in tags.items() if image_id and own}
+    return _without_empty(tags)
 
 
 def read_tags(path: Path, samples: list[Sample], classes: ClassSplit) -> dict[str, set[int]]:
-    content, index = read_json(path), ImageIndex((sample.id for sample in samples), path)
-    lists = content.values() if isinstance(content, dict) else [None]
-    if not all(isinstance(own, list) and all(isinstance(n, str) for n in own) for own in lists):
+    """Returns the classes that a JSON file lists for each image."""
+
+    def is_names(value: object) -> bool:
+        return isinstance(value, list) and all(isinstance(name, str) for name in value)
+
+    content = read_json(path)
+    index = ImageIndex((sample.id for sample in samples), path)
+    if not isinstance(content, dict) or not all(map(is_names, content.values())):
         raise UserError(f'{path} is not a tags file; write it as {{"image id": ["class", ...]}}')
     tags = dict[str | None, set[int]]()
     for key, names in content.items():
         image_id = index.find(key) or index.find(Path(key).stem)
         tags.setdefault(image_id, set()).update(classes.label(name, path) for name in names)
-    return {image_id: own for image_id, own in tags.items() if image_id and own}
+    return _without_empty(tags)
+
+
+def _without_empty(tags: dict[str | None, set[int]]) -> dict[str, set[int]]:
+    """Drops the images without a tag, and the tags of images that are not among the samples."""
+    return {image_id: labels for image_id, labels in tags.items() if image_id and labels}
 
 
 def _numeric_dtype(*arguments: Any) -> "np.dtype[Any]":
@@ -150,7 +160,7 @@ class RegionTargets(NamedTuple):
 
 
 def read_authors_guidance(folder: Path, sample: Sample, classes: ClassSplit) -> RegionTargets:
-    """From the unpacked coco_props.tar.gz. An image may lack either file."""
+    """Reads an image's two files, either of which it may lack, from coco_props.tar.gz unpacked."""
     regions, embeddings, boxes, tags = [], [], [], []
     try:
         if (path := folder / "classagnostic_distilfeats" / f"{sample.id}.pkl").exists():

@@ -86,7 +86,7 @@ def test_counts_and_digests_are_those_of_the_official_lists():
 
 
 def test_lists_follow_the_rules(downloads):
-    benchmark = open_benchmark(DataConfig("mowod", str(downloads), subset=True))
+    benchmark = open_benchmark(DataConfig(benchmark="mowod", data=str(downloads), subset=True))
     assert ids(benchmark.train(1)) == ["000005", "000007", "000009", "2008_000008"]
     assert ids(benchmark.train(2)) == coco_ids(100, 102, 103, 104, 106, 107)
     assert ids(benchmark.test()) == ["000001", "000002", *coco_ids(2, 3, 4, 1)]
@@ -100,7 +100,7 @@ def test_a_list_that_differs_gives_way_to_the_official_one(downloads, server, mo
     official = coco_ids(4, 2, 1)
     (folder / "test.txt").write_text("\r\n".join(official))
     monkeypatch.setattr(download, "LISTS_URL", url)
-    benchmark = open_benchmark(DataConfig("sowod", str(downloads)))
+    benchmark = open_benchmark(DataConfig(benchmark="sowod", data=str(downloads)))
     monkeypatch.setitem(open_world.TEST_LISTS, ("sowod", False), Published("test.txt", 3, "wrong"))
     with pytest.raises(UserError, match="does not hold the published ids"):
         benchmark.test()
@@ -156,8 +156,8 @@ def test_selection_rule():
 
 def test_pseudo_label_files(tmp_path):
     path, samples = tmp_path / "p.json", [boxed([], name=n) for n in ("000005", *coco_ids(5, 6))]
-    own = Proposals(np.array([[1.0, 2, 4, 8], [0, 0, 1, 1]]), np.array([0.5, 0.4]))
-    write_proposals(path, {"000005": own, "000006": own}, 0.5, {"classes": ["cat"]})
+    found = Proposals(np.array([[1.0, 2, 4, 8], [0, 0, 1, 1]]), np.array([0.5, 0.4]))
+    write_proposals(path, {"000005": found, "000006": found}, 0.5, {"classes": ["cat"]})
     with pytest.raises(UserError, match="'cat', which is still unknown"):
         read_proposals(path, samples, ["dog"])
     assert json.loads(path.read_text())["annotations"][0]["bbox"] == [1, 2, 3, 6]

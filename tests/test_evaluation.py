@@ -61,7 +61,7 @@ def overlap(a, b):
 
 
 @given(st.integers(0, 10**6))
-def test_verdicts_equal_a_plain_loop_despite_ties_and_repeats(seed):
+def test_matches_equal_a_plain_loop_despite_ties_and_repeats(seed):
     rng = np.random.default_rng(seed)
 
     def boxes(count):
@@ -78,24 +78,24 @@ def test_verdicts_equal_a_plain_loop_despite_ties_and_repeats(seed):
     ]
     samples, found = [*samples, samples[0]], [*found, found[0]]
     rows = [
-        (label, score, own, box)
-        for own, item in zip(samples, found, strict=True)
+        (label, score, image, box)
+        for image, item in zip(samples, found, strict=True)
         for label, score, box in zip(item.labels, item.scores, item.boxes, strict=True)
     ]
     taken, expected = set(), []
-    for label, _, own, box in sorted(rows, key=lambda row: (row[0], -row[1])):
-        same = np.where(own.labels < 2, own.labels, 3) == label
-        overlaps = [overlap(box, other) * ok for other, ok in zip(own.boxes, same, strict=True)]
+    for label, _, image, box in sorted(rows, key=lambda row: (row[0], -row[1])):
+        same = np.where(image.labels < 2, image.labels, 3) == label
+        overlaps = [overlap(box, other) * ok for other, ok in zip(image.boxes, same, strict=True)]
         best = int(np.argmax([*overlaps, 0]))
         if max(overlaps, default=0) <= 0.5:
             expected.append((False, True))
-        elif own.difficult[best]:
+        elif image.difficult[best]:
             expected.append((False, False))
         else:
-            expected.append(((own.id, best) not in taken, (own.id, best) in taken))
-            taken.add((own.id, best))
-    verdicts = match_detections(samples, found, 2, 3)
-    assert list(zip(verdicts.true, verdicts.false, strict=True)) == expected
+            expected.append(((image.id, best) not in taken, (image.id, best) in taken))
+            taken.add((image.id, best))
+    matches = match_detections(samples, found, 2, 3)
+    assert list(zip(matches.true, matches.false, strict=True)) == expected
 
 
 def test_rounding_is_printfs():

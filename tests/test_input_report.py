@@ -94,6 +94,11 @@ def test_yolo_images_and_labels_without_each_other_are_counted(tmp_path):
     assert list(objects_of(tmp_path)) == ["2008_000008"]
 
 
+def test_the_unlabelled_images_of_a_coco_export_are_counted(tmp_path):
+    count, line = counted(write_coco(tmp_path / "a.json"), "taken for background")
+    assert count == 1 and "1234.jpg" in line
+
+
 def test_each_yolo_export_in_a_folder_has_its_class_names(tmp_path):
     write_yolo(tmp_path / "a", boxes={"x": [("dog", BOX)]})
     write(write_yolo(tmp_path / "b", boxes={"y": [("dog", BOX)]}) / "classes.txt", "bolt")
@@ -177,6 +182,15 @@ def listed(write_set, line):
 def test_every_way_of_giving_splits_is_read(tmp_path, make):
     make(tmp_path)
     assert ["".join(objects_of(tmp_path, split)) for split in ("train", "test")] == ["abc", "de"]
+
+
+@pytest.mark.parametrize("write_set", [write_labelme, write_voc])
+def test_a_linked_subfolder_is_read_with_the_images_above_it(tmp_path, write_set):
+    for name, boxes in (("set", BOXES), ("store", OTHERS)):
+        for file in list(write_set(tmp_path / name, boxes).glob("*/*")):
+            file.rename(tmp_path / name / file.name)
+    (tmp_path / "set/more").symlink_to(tmp_path / "store")
+    assert objects_of(tmp_path / "set") == OBJECTS | OTHERS
 
 
 def test_files_that_are_not_read_are_counted_but_our_outputs_are_not(tmp_path):
@@ -306,6 +320,8 @@ GBK_XML = voc_xml([("螺栓", BOX)])
         (with_file("a.xml", GBK_XML, "gbk"), "save it as UTF-8"),
         (with_file("data.yaml", "train: .\nnames: [螺栓]", "gbk"), "save it as UTF-8"),
         (with_file("b.txt", "0 .5 .5 .1 .1"), "no label file matches an image"),
+        (with_file("a.json", {"shapes": [{"label": "a", "shape_type": "blob"}]}), "type 'blob'"),
+        (with_file("train.txt", ""), "train.txt lists no images"),
         (misnamed_labels, "train_labels to that folder"),
         (lambda root: write_yolo(root, labels="label"), "label to that folder"),
     ],

@@ -93,7 +93,8 @@ def test_published_ids_are_cocos_or_indices_and_never_a_guess(tmp_path, capsys, 
 
 def test_a_set_without_splits_is_scored_on_its_fifth_or_as_a_whole(tmp_path, capsys):
     results = numbered(path := write_coco(tmp_path / "set/a.json", boxes_of("abcde")))
-    for benchmark in (path, write(tmp_path / "a.yaml", "test: set")):
+    test_alone = write(tmp_path / "a.yaml", "test: set")
+    for benchmark in (path, test_alone, write(tmp_path / "b.yaml", "train: set\nval: set")):
         metrics = scored(capsys, benchmark, write(tmp_path / "results.json", results))
         assert (metrics["images"], metrics["map_both"]) == (5, 100)
     counts = [

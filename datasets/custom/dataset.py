@@ -10,20 +10,19 @@ import numpy as np
 
 from datasets.custom.boxes import mend_boxes, refuse_wrong_units
 from datasets.custom.categories import plan_classes
-from datasets.custom.layout import NOT_BOXES, YAML_SUFFIXES, find_layout
+from datasets.custom.layout import find_layout
 from datasets.custom.paths import SPLIT_NAMES, files_in
-from datasets.custom.reader import DatasetReader, NoAnnotationsError
+from datasets.custom.reader import BACKGROUND_ADVICE, DatasetReader, NoAnnotationsError
 from datasets.custom.splits import split_off_test, without_copies
+from datasets.custom.unread import count_unread, count_unread_pages
 from util.errors import UserError
 from util.image_files import distinct_ids, image_suffixes
-from util.images import has_frames, opened
 from util.report import InputReport
 from util.structures import UNKNOWN, ClassSplit, FileIds, Sample, name_key, relabelled
 
 LISTED_CLASSES = 12
 SOURCE = "own"  # how results name the images of a user's dataset
 CUSTOM_IDENTITY = {"benchmark": "your own"}  # in place of its path, since a dataset may move
-ANNOTATION_SUFFIXES = (".json", ".xml", ".csv", *YAML_SUFFIXES)
 CROWD_ADVICE = (
     "if each is one object, set its iscrowd to 0, or add `crowds: objects` to a YAML file"
 )
@@ -65,7 +64,7 @@ class CustomDataset:
         splits = self._keep_apart(splits, needs_test, test_only, split_by_id)
         used = {sample.id for sample in chain(*splits.values())}
         self.left_out = frozenset(sample.id for sample in given) - used  # as copies
-        self._count_unusual_boxes(splits)
+        self._count_unused_boxes(splits)
         self.classes = self._plan_classes(splits)
         self.tasks = len(self._description.tasks) or 1
         as_read = ClassSplit.flat(self._reader.categories.names)
@@ -137,27 +136,18 @@ class CustomDataset:
 
     def _count_unread(self, splits: Splits, path: Path) -> None:
         """Counts the images and annotation files that lie with the dataset and are not in it."""
-        images = {_absolute(sample.path) for sample in chain(*splits.values())}
+        paths = dict.fromkeys(sample.path for sample in chain(*splits.values()))
+        images = set(map(_absolute, paths))
         folders = sorted({image.parent for image in images})
         files = [file for folder in folders for file in files_in(folder, *image_suffixes())]
         for folder in filter(Path.is_dir, (path, *chain(*self._description.splits.values()))):
             if folder == path or not (path.is_dir() and folder.is_relative_to(path)):
                 files += self._reader.files_under(folder)
-        known = images | set(map(_absolute, self._reader.accounted))
-        for file in dict.fromkeys(map(_absolute, files)):
-            suffix = file.suffix.lower()
-            if file in known:
-                if suffix in (".gif", ".tif", ".tiff") and file in images:
-                    self.report.add(
-                        "images of several pages, read as their first", file, _has_pages(file)
-                    )
-            elif suffix in image_suffixes():
-                self.report.add("images that no annotation or list names, left out", file)
-            elif suffix in ANNOTATION_SUFFIXES or (
-                suffix == ".txt" and "labels" in file.parts[-3:]
-            ):
-                is_annotation = not file.name.startswith(NOT_BOXES) and file.name != "classes.txt"
-                self.report.add("annotation files that were not read", file, is_annotation)
+        used = images | set(map(_absolute, self._reader.accounted))
+        count_unread(
+            (f for f in dict.fromkeys(map(_absolute, files)) if f not in used), self.report
+        )
+        count_unread_pages((image for image in paths if image not in self.missing), self.report)
 
     def _mend(self, samples: list[Sample]) -> list[Sample]:
         """Returns one sample for each image, with usable boxes."""
@@ -168,6 +158,9 @@ class CustomDataset:
                 sample = replace(sample, path=path)
             if self._description.crowds_are_objects and sample.source == "coco":
                 sample = sample.with_objects(sample.boxes, sample.labels)
+            if not len(sample.labels) and sample.path not in self._reader.unlabelled:
+                what = "images without a box, taken for background"
+                self.report.add(what, path, advice=BACKGROUND_ADVICE)
             if path in merged:
                 self.report.add("images that are listed twice, given the boxes of both", path)
                 sample = _united(merged[path], sample)
@@ -187,7 +180,7 @@ class CustomDataset:
         if "val" in scored:
             scored.setdefault("test", scored["val"])
         if test_only and not scored:
-            if len(splits) > 1 or "train" not in splits:
+            if not trained:
                 raise self._error("has no test image with a box", "label some")
             scored, trained = {"test": trained}, []
         elif needs_test and not scored:
@@ -238,21 +231,20 @@ class CustomDataset:
         """Returns an error that quotes the report, which usually holds the cause."""
         return UserError(f"{self.path} {problem}; {'; '.join(self.report.lines()) or fix}")
 
-    def _count_unusual_boxes(self, splits: Splits) -> None:
-        """Counts the boxes that are kept, and yet not trained on or not scored."""
-        names = self._reader.categories.names
-        unknown = [label for label, name in enumerate(names) if name_key(name) == UNKNOWN]
-        for name, samples in splits.items():
-            for sample in samples if name == "test" else []:
-                advice = CROWD_ADVICE if sample.source == "coco" else ""
-                what = f"test boxes marked {'iscrowd' if advice else 'difficult'}, not scored"
-                self.report.add(what, sample.path, int(sample.difficult.sum()), advice)
-            for sample in samples if name == "train" and unknown else []:
-                what = f"boxes of the class {names[unknown[0]]!r}, not trained on"
-                advice = "that name means an object of no known class, so rename a real class"
-                self.report.add(
-                    what, sample.path, int(np.isin(sample.labels, unknown).sum()), advice
-                )
+    def _count_unused_boxes(self, splits: Splits) -> None:
+        """Counts the boxes that are kept, and yet not scored or not trained on."""
+        for sample in splits.get("test", []):
+            count = int(sample.difficult.sum())
+            if sample.source == "coco":
+                what, advice = "test boxes marked iscrowd, not scored", CROWD_ADVICE
+            else:
+                what, advice = "test boxes marked difficult, not scored", ""
+            self.report.add(what, sample.path, count, advice)
+        advice = "that name means an object of no known class, so rename a real class"
+        for label, name in enumerate(self._reader.categories.names):
+            for sample in splits.get("train", []) if name_key(name) == UNKNOWN else []:
+                count = int((sample.labels == label).sum())
+                self.report.add(f"boxes of the class {name!r}, dropped", sample.path, count, advice)
 
 
 def _absolute(path: Path) -> Path:
@@ -260,11 +252,6 @@ def _absolute(path: Path) -> Path:
     if path.is_absolute() and ".." not in path.parts:
         return path
     return Path(os.path.abspath(path))  # noqa: PTH100
-
-
-def _has_pages(image: Path) -> bool:
-    with opened(image) as file:
-        return has_frames(file)
 
 
 def _with_ids(splits: Splits) -> Splits:

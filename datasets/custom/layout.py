@@ -110,7 +110,7 @@ def _list_files(folder: Path) -> Splits:
 
 def _named_folders(root: Path) -> Splits:
     splits: Splits = {}
-    for folder in subfolders(root) if root.is_dir() else []:
+    for folder in subfolders(root):
         if split := split_named(folder.name):
             splits.setdefault(split, []).append(folder)
     return {split: splits[split] for split in SPLIT_NAMES if split in splits}

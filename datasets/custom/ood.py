@@ -21,9 +21,6 @@ from util.structures import ClassSplit, Sample, relabelled
 class CustomOodBenchmark(OodBenchmark):
     """With `learned`, a trained detector's classes, the dataset is opened for testing alone."""
 
-    def __new__(cls, *arguments: Any) -> "CustomOodBenchmark":
-        return object.__new__(cls)
-
     def __init__(
         self, config: OodDataConfig, downloading: bool = False, learned: ClassSplit | None = None
     ) -> None:

@@ -19,14 +19,18 @@ class ImageFinder:
 
     def __init__(self, root: Path, files_under: Callable[[Path], list[Path]]) -> None:
         self.root, self.files_under = root, files_under
-        self.homes = [child(folder, "JPEGImages", "images") for folder in (root, *root.parents[:2])]
         self.annotation_of: dict[Path, Path] = {}
+
+    @cached_property
+    def homes(self) -> list[Path]:
+        """Returns the folders of images in and just above the root, the nearest first."""
+        folders = (self.root, *self.root.parents[:2])
+        return list(filter(None, (child(folder, "JPEGImages", "images") for folder in folders)))
 
     @cached_property
     def _by_stem(self) -> dict[str, set[Path]]:
         by_stem: dict[str, set[Path]] = {}
-        nearest_home = next(filter(None, self.homes), self.root)
-        for folder in {self.root, nearest_home}:
+        for folder in (self.root, *self.homes[:1]):
             for path in filter(is_image, self.files_under(folder)):
                 for stem in (path.stem, path.name):  # a.xml, or a.jpg.xml
                     by_stem.setdefault(name_key(stem), set()).add(path)
@@ -35,6 +39,15 @@ class ImageFinder:
     def has_image_beside(self, file: Path) -> bool:
         images = self._by_stem.get(name_key(file.stem), ())
         return any(image.parent == file.parent for image in images)
+
+    def with_subfolders(self, files: list[Path], everywhere: list[Path]) -> list[Path]:
+        """Returns annotation files and, if they lie beside their images, those in the root's
+        subfolders that do so too. A subfolder that is named like a split is not taken."""
+        if len(everywhere) <= len(files) or not any(map(self.has_image_beside, files)):
+            return files
+        deeper = [file for file in everywhere if file.parent != files[0].parent]
+        deeper = [file for file in deeper if split_named(file.parent.name) is None]
+        return files + list(filter(self.has_image_beside, deeper))
 
     def image_of(self, file: Path, written: str = "") -> Path | None:
         """Returns the image of a file's stem: beside it, at the path `written` in it, in a folder

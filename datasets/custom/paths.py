@@ -27,7 +27,8 @@ class Listing:
     """The names in one folder, without hidden ones and without our outputs."""
 
     def __init__(self, folder: Path) -> None:
-        names = sorted(os.listdir(folder)) if folder.is_dir() else []  # noqa: PTH208 - faster
+        is_listable = folder.is_dir() and os.access(folder, os.R_OK)  # a parent may not be
+        names = sorted(os.listdir(folder)) if is_listable else []  # noqa: PTH208 - faster
         outputs = outputs_in(folder, names)
         self.names = dict.fromkeys(n for n in names if n[0] != "." and n not in outputs)
         self._spellings: dict[str, list[str]] = {}
@@ -43,8 +44,8 @@ class Listing:
 
     def find_image(self, name: str) -> str | None:
         """Finds a name that may lack its suffix, as those of CVAT's video frames do."""
-        with_suffix = (self.find(name + suffix) for suffix in image_suffixes())
-        return self.find(name) or next(filter(None, with_suffix), None)
+        suffixes = [""] if name.lower().endswith(image_suffixes()) else ["", *image_suffixes()]
+        return next(filter(None, (self.find(name + suffix) for suffix in suffixes)), None)
 
 
 @lru_cache(maxsize=64)
@@ -72,10 +73,8 @@ def files_in(folder: Path | None, *suffixes: str) -> list[Path]:
 
 def subfolders(folder: Path) -> list[Path]:
     """Returns the folders directly in a folder, without the one that macOS adds to archives."""
-    names = listing(folder).names
-    with os.scandir(folder) as entries:
-        found = [entry.name for entry in entries if entry.name in names and entry.is_dir()]
-    return [folder / name for name in sorted(found) if name != "__MACOSX"]
+    paths = (folder / name for name in listing(folder).names if name != "__MACOSX")
+    return [path for path in paths if path.suffix.lower() not in image_suffixes() and path.is_dir()]
 
 
 def as_on_disk(path: Path) -> Path:

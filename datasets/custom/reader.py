@@ -14,8 +14,9 @@ from datasets.custom.boxes import CENTRES, XYWH, refuse_misread_boxes
 from datasets.custom.categories import CategoryIndex
 from datasets.custom.description import Description
 from datasets.custom.layout import NOT_BOXES, json_files
-from datasets.custom.pairing import NAME_FILES, ImageFinder, label_folders, pair_labels
+from datasets.custom.pairing import NAME_FILES, ImageFinder, pair_labels
 from datasets.custom.paths import child, files_in, locate, split_named
+from datasets.custom.unread import other_format, why_no_annotations
 from datasets.formats.coco import coco_samples, is_coco, parse_coco
 from datasets.formats.cvat import parse_cvat
 from datasets.formats.labelme import embedded_image, is_labelme, parse_labelme
@@ -30,21 +31,8 @@ from util.images import upright_size
 from util.report import InputReport
 from util.structures import Sample, name_key
 
-EXPORT = "export the labels as COCO JSON, VOC XML, YOLO text, LabelMe JSON or CVAT XML"
-OTHER_FORMATS = {  # by suffix: what such a file is, and what to do
-    (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"): "an archive; unpack it, and pass the folder",
-    (".csv", ".tsv", ".xlsx", ".xls"): f"a table (CSV or spreadsheet), which is not read; {EXPORT}",
-    (
-        ".tfrecord",
-        ".record",
-        ".parquet",
-        ".jsonl",
-        ".ndjson",
-    ): f"in a format that is not read; {EXPORT}",
-}
-RELEASED_PAGE = (
-    "Model-labelled unknown objects"  # how version 0.1's discovery files describe themselves
-)
+BACKGROUND_ADVICE = "label or remove any that show an object"
+RELEASED_PAGE = "Model-labelled unknown objects"  # in the `info` of version 0.1's discovery files
 
 
 class NoAnnotationsError(UserError):
@@ -69,6 +57,7 @@ class DatasetReader:
         self.files_under = cache(partial(files_under, report=report))
         self.accounted: set[Path] = set(description.files)  # files that were read, or counted
         self.missing: set[Path] = set()  # images that annotations name in vain
+        self.unlabelled: set[Path] = set()  # images that are counted as having no label file
         self.split_of: dict[Path, str] = {}  # the images to which a CVAT project gives a split
         self.coco_ids: dict[Path, CocoIds] = {}
         names = list(description.names.values())
@@ -78,7 +67,8 @@ class DatasetReader:
     def read(self, sources: Sequence[Path]) -> list[Sample]:
         """Reads one split. Raises NoAnnotationsError if none of its sources can be read."""
         images = [source for source in sources if source.is_file() and is_image(source)]
-        reads = [partial(self._read_source, s) for s in sources if s not in set(images)]
+        others = dict.fromkeys(sources).keys() - images
+        reads = [partial(self._read_source, source) for source in sources if source in others]
         if images:
             reads.append(partial(self._read_images, images, self.root))
         samples, errors = [], []
@@ -100,27 +90,24 @@ class DatasetReader:
             return self._read_folder(source)
         if source.suffix.lower() == ".txt":
             return self._read_list(source)
-        if problem := _other_format(source):
+        if problem := other_format(source):
             raise UserError(problem)
-        if source.suffix.lower() == ".xml":
-            return self._read_xml_files([source], source.parent) or _refuse(source)
-        return self._read_json_files([source], source.parent) or _refuse(source)
+        read = self._read_xml_files if source.suffix.lower() == ".xml" else self._read_json_files
+        if not (samples := read([source], source.parent)):
+            raise self._nothing_in(source, [], [source])
+        return samples
 
     def _read_folder(self, folder: Path) -> list[Sample]:
         """Tries the usual places of each format, and then every depth."""
-        files = self.files_under(folder)
+        files, finder = self.files_under(folder), ImageFinder(folder, self.files_under)
         xml = [file for file in files if file.suffix.lower() == ".xml"]
         json = [file for file in files if file.suffix.lower() == ".json"]
         json = [file for file in json if not file.name.startswith(NOT_BOXES)]
-        if annotations := files_in(child(folder, "annotations"), ".xml") or files_in(
-            folder, ".xml"
-        ):
-            home = annotations[0].parent
-            found = [file for file in xml if file.is_relative_to(home)]
-            if samples := self._read_xml_files(found, folder):
-                return samples
-        annotations = [] if child(folder, "labels") else json_files(folder)
-        if samples := self._read_json_files(annotations, folder, json):
+        usual = files_in(child(folder, "annotations"), ".xml") or files_in(folder, ".xml")
+        if samples := self._read_xml_files(finder.with_subfolders(usual, xml), folder):
+            return samples
+        usual = [] if child(folder, "labels") else json_files(folder)
+        if samples := self._read_json_files(finder.with_subfolders(usual, json), folder):
             return samples
         images = list(filter(is_image, self.files_under(child(folder, "images") or folder)))
         samples = (
@@ -129,7 +116,7 @@ class DatasetReader:
             or self._read_json_files(json, folder)
         )
         if not samples:
-            raise NoAnnotationsError(self._why_nothing(folder, images, files))
+            raise self._nothing_in(folder, images, files)
         return samples
 
     def _read_list(self, file: Path) -> list[Sample]:
@@ -137,8 +124,10 @@ class DatasetReader:
         self.accounted.add(file)
         sets = next((p for p in file.parents if p.name.casefold() == "imagesets"), None)
         root, lines = sets.parent if sets else file.parent, read_ids(file)
+        if not lines:
+            raise NoAnnotationsError(f"{file} lists no images; add a line for each")
         pairs = [re.fullmatch(r"(.+?\.\w+)\s+(.+\.xml)", line, re.I) for line in lines]
-        if lines and all(pairs):
+        if all(pairs):
             images = self._locate([pair[1] for pair in pairs if pair], [root], file)
             annotations = self._locate([pair[2] for pair in pairs if pair], [root], file)
             return [
@@ -174,7 +163,7 @@ class DatasetReader:
         )
         if samples := [sample for sample in samples if sample.path in wanted]:
             return samples
-        raise NoAnnotationsError(self._why_nothing(root, images, []))
+        raise self._nothing_in(root, images, [])
 
     def _read_xml_files(self, files: Sequence[Path], root: Path) -> list[Sample]:
         """Reads VOC's files, one for each image, and CVAT's, one for many."""
@@ -189,21 +178,16 @@ class DatasetReader:
                 self._lacks_image(file)
         return samples
 
-    def _read_json_files(
-        self, files: Sequence[Path], root: Path, deeper: Sequence[Path] = ()
-    ) -> list[Sample]:
-        """Reads LabelMe's files, with those of `deeper` if there are any, or else one COCO file."""
+    def _read_json_files(self, files: Sequence[Path], root: Path) -> list[Sample]:
+        """Reads LabelMe's files if there are any, and otherwise one COCO file."""
         samples, coco, finder = [], {}, ImageFinder(root, self.files_under)
-        pending, seen = list(files), set(files)
-        for file in pending:
+        for file in files:
             content = read_json(file)
             if is_labelme(content):
-                pending += [other for other in deeper if other not in seen]
-                deeper = ()
                 samples += self._parse_labelme(content, file, finder)
             elif is_coco(content):
                 coco[file] = content
-            elif finder.has_image_beside(file) and samples:
+            elif samples and finder.has_image_beside(file):
                 raise UserError(f"{file} is not a LabelMe annotation; mend or remove it")
         if samples or not coco:
             return samples
@@ -295,10 +279,9 @@ class DatasetReader:
             self.accounted.update(unlabelled)
             images = list(files)
         elif unlabelled:
+            self.unlabelled.update(unlabelled)
             what = "images without a label file, taken for background"
-            self.report.add(
-                what, unlabelled[0], len(unlabelled), "label or remove any that show an object"
-            )
+            self.report.add(what, unlabelled[0], len(unlabelled), BACKGROUND_ADVICE)
 
         labels_in = cache(partial(self._yolo_labels, source=source))
         samples = []
@@ -357,29 +340,10 @@ class DatasetReader:
         self.accounted.add(annotation)
         self.report.add("annotation files without an image, left out under --subset", annotation)
 
-    def _why_nothing(self, source: Path, images: list[Path], files: list[Path]) -> str:
-        """Returns the likeliest reason why a source has no annotations, and the fix."""
-        if images:
-            image = images[0]
-            expected = label_folders(image.parent)[0] / f"{image.stem}.txt"
-            stems = {image.stem for image in images}
-            texts = [file for file in self.files_under(self.root) if file.suffix.lower() == ".txt"]
-            nearby = (file for file in texts if file.stem in stems and file not in self.accounted)
-            if misplaced := next(nearby, None):
-                return (
-                    f"{source} has no label files in {expected.parent}, but {misplaced} looks like "
-                    f"one; move or rename {misplaced.parent} to that folder"
-                )
-            if orphans := pair_labels(images)[1]:
-                return (
-                    f"no label file matches an image: there are {orphans[0]} and {image}; give "
-                    "each the name of its image"
-                )
-        if problem := next(filter(None, map(_other_format, files)), None):
-            return problem
-        if other := next((f for f in files if f.suffix.lower() in (".json", ".xml")), None):
-            return f"{other} has no annotations in a format that is read; {EXPORT}"
-        return f"{source} holds no annotated images; {EXPORT}"
+    def _nothing_in(self, source: Path, images: list[Path], files: list[Path]) -> UserError:
+        nearby = self.files_under(self.root) if images else []
+        unread = [file for file in nearby if file not in self.accounted]
+        return NoAnnotationsError(why_no_annotations(source, images, files, unread))
 
 
 def _image_folders(file: Path, part: str) -> list[Path]:
@@ -393,13 +357,3 @@ def _image_folders(file: Path, part: str) -> list[Path]:
 
 def _number(text: str) -> int | None:
     return int(text) if re.fullmatch(r"-?\d{1,18}", text) else None
-
-
-def _other_format(file: Path) -> str | None:
-    """Returns what to tell the user of a file in a format that people try and we do not read."""
-    suffix = file.suffix.lower()
-    return next((f"{file} is {what}" for key, what in OTHER_FORMATS.items() if suffix in key), None)
-
-
-def _refuse(file: Path) -> list[Sample]:
-    raise NoAnnotationsError(f"{file} has no annotated images in a format that is read; {EXPORT}")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from util.boxes import read_boxes
+from util.boxes import read_boxes, sort_corners
 from util.errors import UserError, describe
 from util.files import read_json
 from util.structures import ClassSplit, Sample, name_key
@@ -22,12 +22,12 @@ def _sample(frame: Any, path: Path, folder: Path, classes: ClassSplit) -> Sample
     ]
     boxes = read_boxes([[item["box2d"][e] for e in ("x1", "y1", "x2", "y2")] for item in objects])
     labels = np.array([classes.label(item["category"], path) for item in objects], np.int64)
-    boxes, file = np.sort(boxes.reshape(-1, 2, 2), 1).reshape(-1, 4), folder / frame["name"]
-    return Sample(file.stem, file, SIZE, boxes, labels, np.zeros(len(labels), bool), "bdd")
+    file = folder / frame["name"]
+    return Sample(file.stem, file, SIZE, source="bdd").with_objects(sort_corners(boxes), labels)
 
 
 def read_bdd(labels: Path, folder: Path, classes: ClassSplit) -> list[Sample]:
-    """`labels` is a file, or a folder of them."""
+    """Reads the images in `folder` from `labels`, which is a file or a folder of files."""
     samples, path = [], labels
     try:
         for path in sorted(labels.glob("*.json")) if labels.is_dir() else [labels]:

@@ -173,6 +173,7 @@ def _segmentation_bbox(segmentation: Any) -> Array:
         raise ValueError("a mask has no size")
     encoded = {"size": [height, width], "counts": segmentation["counts"]}
     if isinstance(encoded["counts"], list):
+        encoded["counts"] = list(map(int, encoded["counts"]))
         if sum(encoded["counts"]) > height * width:
             raise ValueError("a mask's counts exceed its size")
         encoded = mask.frPyObjects(encoded, height, width)

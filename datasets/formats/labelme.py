@@ -13,10 +13,11 @@ from util.boxes import enclosing_box
 from util.errors import UserError, describe
 from util.files import atomic_write, cache_folder
 from util.report import InputReport
-from util.structures import Sample
+from util.structures import Sample, name_key
 
 OUTLINES = ("polygon", "mask")  # an object that is partly hidden may have several
 ROTATED = ("rotation", "oriented_rectangle", "quadrilateral")
+NO_BOX = ("point", "points", "line", "linestrip", "cuboid")
 NOT_OBJECTS = ("__ignore__", "_background_")
 
 
@@ -56,13 +57,15 @@ def embedded_image(content: Any, file: Path) -> Path | None:
 
 def _shapes(items: list[Any], file: Path, report: InputReport) -> Iterator[Shape]:
     for item in items:
-        name, kind = class_name(item["label"]), item.get("shape_type") or "polygon"
+        name, kind = class_name(item["label"]), name_key(item.get("shape_type") or "polygon")
         if name in NOT_OBJECTS:
             report.add(f"shapes called {' or '.join(NOT_OBJECTS)}, ignored", file)
             continue
-        if kind not in ("rectangle", "circle", *OUTLINES, *ROTATED):
+        if kind in NO_BOX:
             report.add(WITHOUT_AREA, f"a {kind} in {file}")
             continue
+        if kind not in ("rectangle", "circle", *OUTLINES, *ROTATED):
+            raise ValueError(f"it has a shape of the unknown type {kind!r}")
         points = np.array(item["points"], np.float64)
         if kind == "circle":
             centre, on_rim = points

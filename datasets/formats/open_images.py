@@ -1,6 +1,7 @@
 """Open Images' validation boxes, as a set of images without the in-distribution classes."""
 
 import csv
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from util.structures import Sample, name_key
 
 BOXES = "validation-annotations-bbox.csv"
 NAMES = ("class-descriptions-boxable.csv", "oidv7-class-descriptions-boxable.csv")
+COLUMNS = ("ImageID", "LabelName", "IsGroupOf", "XMin", "YMin", "XMax", "YMax")
 # VOC's and BDD100K's classes under Open Images' names, with their kinds, parts and parents.
 BARRED = (
     "person, man, woman, boy, girl, clothing, footwear, mammal, animal, carnivore, "
@@ -32,8 +34,9 @@ def _rows(path: Path) -> list[list[str]]:
     return list(filter(any, rows))
 
 
-def read_open_images(root: Path, unknown: int, subset: bool) -> list[Sample]:
-    """The images with boxes, none of them of a barred class. Groups are marked difficult."""
+def read_open_images(root: Path, unknown: int, keeps: Callable[[Path], bool]) -> list[Sample]:
+    """Returns the images with boxes, none of them of a barred class, whose files `keeps` accepts.
+    Groups are marked difficult."""
     path = next((root / name for name in NAMES if (root / name).exists()), root / NAMES[0])
     try:
         names = {code: name_key(name) for code, name in _rows(path)}
@@ -43,16 +46,15 @@ def read_open_images(root: Path, unknown: int, subset: bool) -> list[Sample]:
             if name in BARRED.split(", ") or name.startswith("human ")
         }
         header, *rows = _rows(path := root / BOXES)
-        columns = "ImageID LabelName IsGroupOf XMin YMin XMax YMax".split()  # noqa: SIM905
         place = {name.casefold(): index for index, name in enumerate(header)}
-        places = [place[name.casefold()] for name in columns]
+        places = [place[name.casefold()] for name in COLUMNS]
         objects: dict[str, list[list[str]]] = {}
         for row in rows:
             objects.setdefault(row[places[0]], []).append([row[index] for index in places[1:]])
         boxes = {
-            image_id: read_boxes([item[2:] for item in own])
-            for image_id, own in objects.items()
-            if barred.isdisjoint(item[0] for item in own)
+            image_id: read_boxes([item[2:] for item in items])
+            for image_id, items in objects.items()
+            if barred.isdisjoint(item[0] for item in items)
         }
     except (LookupError, ValueError, csv.Error) as error:
         raise UserError(
@@ -61,7 +63,7 @@ def read_open_images(root: Path, unknown: int, subset: bool) -> list[Sample]:
     samples = []
     for image_id, relative in boxes.items():
         file = root / "validation" / f"{image_id}.jpg"
-        if file.exists() or not subset:
+        if keeps(file):
             with opened(file) as image:
                 size = image.size
             groups = np.array([item[1] in ("1", "1.0") for item in objects[image_id]])

@@ -21,7 +21,7 @@ from util.files import atomic_write, cache_folder, digest, read_json, write_json
 from util.process import progress, usable_cores
 from util.structures import ClassSplit, Sample
 
-VERSION = 2  # of the pictures and their files: raise it with any change to either
+VERSION = 2  # of the images and their files: raise it with any change to either
 IMAGES = {"train": 4000, "val": 400, "test": 200}
 IMAGES_OF_SOME_SHAPES = {"train": 4000, "val": 600, "test": 600}
 
@@ -42,7 +42,7 @@ FREQUENCIES = {name: 1 / 6 if name in _TASKS[0] else 1 / 10 for name in CLASSES.
 
 
 def folder() -> Path:
-    """Holds `images/`, `normals/`, `depth/` and one list of objects for each split."""
+    """Returns the folder with `images/`, `normals/`, `depth/` and each split's list of objects."""
     return cache_folder() / f"scenes-v{VERSION}"
 
 
@@ -50,13 +50,13 @@ def _write_scene(root: Path, split: str, shapes: Sequence[str], index: int) -> d
     rng = np.random.default_rng([zlib.crc32(split.encode()), index])
     scene = render(rng, dict.fromkeys(shapes, 1.0) or FREQUENCIES)
     name = f"{split}_{index:05d}"
-    pictures = {
+    layers = {
         "images": scene.image,
         "normals": np.rint(127.5 * (scene.normals + 1)).astype(np.uint8),
         "depth": np.rint(100 * scene.depth).astype(np.uint16),
     }
     sizes = {}
-    for kind, pixels in list(pictures.items())[: 1 if shapes else None]:
+    for kind, pixels in list(layers.items())[: 1 if shapes else None]:
         level = int(kind != "images")  # their pixel noise would not compress anyway
         with atomic_write(root / kind / f"{name}.png", durable=False) as file:
             Image.fromarray(pixels).save(file, "PNG", compress_level=level)
@@ -74,7 +74,7 @@ def _are_whole(records: list[dict[str, Any]]) -> bool:
 
 
 def _end_with_parent() -> None:
-    """Or the workers of a killed command would wait for ever."""
+    """Ends this worker when its parent ends, or a killed command's would wait for ever."""
 
     def watch(parent: Any) -> None:
         parent.join()
@@ -94,20 +94,22 @@ def _render_split(split: str, shapes: Sequence[str], count: int) -> list[dict[st
 def read_scenes(
     split: str, count: int | None = None, shapes: Sequence[str] = (), classes: ClassSplit = CLASSES
 ) -> list[Sample]:
-    """The split's first `count` images, with every object of all four tasks. With `shapes`, other
-    images, which show those classes alone and have no maps."""
+    """Returns the split's first `count` images, with every object of all four tasks. With `shapes`
+    they are other images, which show those classes alone and have no maps."""
     size = (IMAGES_OF_SOME_SHAPES if shapes else IMAGES)[split]
-    count, split = min(count or size, size), f"{split}-{digest(shapes)[:6]}" if shapes else split
+    count = min(count or size, size)
+    if shapes:
+        split = f"{split}-{digest(shapes)[:6]}"
     index = folder() / f"{split}.json"
     folder().mkdir(parents=True, exist_ok=True)
     with FileLock(folder() / f"{split}.lock"):
         records: list[dict[str, Any]] = []
-        with suppress(UserError, OSError):  # it or a picture is absent, or cut short
+        with suppress(UserError, OSError):  # it or an image is absent, or cut short
             stored = read_json(index)
             records = stored if _are_whole(stored[:count]) else []
         if len(records) < count:
             records = _render_split(split, shapes, count)
-            write_json(index, records)  # last, so that it vouches for the pictures
+            write_json(index, records)  # last, so that it vouches for the images
     return [
         Sample(
             record["id"],

@@ -50,13 +50,13 @@ def _turn(axis: int, angle: float) -> Array:
 
 
 def _blend(rng: np.random.Generator, pattern: Array, contrast: float) -> Array:
-    """A random colour, which a pattern in [0, 1] moves towards another."""
+    """Returns a random colour, which a pattern in [0, 1] moves towards another."""
     base, other = rng.uniform(0.15, 1, (2, 3))
     return np.asarray(base + (other - base) * contrast * pattern[..., None])
 
 
 def _ground(rng: np.random.Generator, elevation: float) -> tuple[Array, Array, Array]:
-    """Depth, normals and colours of a gently rolling floor, with flat marks that are no objects."""
+    """Returns depth, normals and colours of a rolling floor with flat marks that are no objects."""
     slope = np.array([0.0, -1 / np.tan(elevation)])
     depth = 3 * SIDE + slope[1] * (_ROWS - SIDE / 2)
     gradient = np.zeros((SIDE, SIDE, 2)) + slope
@@ -80,7 +80,7 @@ def _ground(rng: np.random.Generator, elevation: float) -> tuple[Array, Array, A
 
 
 def _solid(rng: np.random.Generator, name: str, elevation: float) -> tuple[_Solid, int]:
-    """One object at a random place, size and pose, and its pixel count before any is hidden."""
+    """Returns an object at a random place, size and pose, and its pixel count if none is hidden."""
     colour, _, shape = name.rpartition(" ")
     radius = rng.uniform(*RADII)
     x, y = rng.uniform(0.6 * radius, SIDE - 0.6 * radius, 2)
@@ -112,6 +112,7 @@ def _solid(rng: np.random.Generator, name: str, elevation: float) -> tuple[_Soli
 
 
 def render(rng: np.random.Generator, frequencies: dict[str, float]) -> Scene:
+    """Draws a scene whose objects' classes have these relative frequencies."""
     elevation = rng.uniform(0.35, 0.65)
     depth, normals, colours = _ground(rng, elevation)
     depth, normals, colours = depth.reshape(-1), normals.reshape(-1, 3), colours.reshape(-1, 3)

@@ -22,9 +22,9 @@ class Part:
     limit: float = 1.0
 
     def cast(self, origins: Array, direction: Array) -> tuple[Array, Array]:
-        """Where parallel rays from (3, P) origins enter (inf on a miss), and the normal there."""
+        """Returns where parallel rays from (3, P) origins enter, or inf, and the normal there."""
         count = origins.shape[1]
-        set_stage, leave = np.full(count, -np.inf), np.full(count, np.inf)
+        enter, leave = np.full(count, -np.inf), np.full(count, np.inf)
         normals = np.zeros_like(origins)
         if self.scale is not None:
             # The camera never looks down a cone's axis, so `a` is positive for cones too.
@@ -33,21 +33,21 @@ class Part:
             a, b = scale @ direction**2, (scale * direction) @ offset
             discriminant = b**2 - a * (scale @ offset**2 - self.limit)
             root = np.sqrt(np.abs(discriminant))
-            set_stage, leave = (-b - root) / a, np.where(discriminant > 0, (root - b) / a, -np.inf)
-            normals = scale[:, None] * (offset + direction[:, None] * set_stage)
+            enter, leave = (-b - root) / a, np.where(discriminant > 0, (root - b) / a, -np.inf)
+            normals = scale[:, None] * (offset + direction[:, None] * enter)
         if len(self.planes):
             facing = self.planes[:, :3] @ direction
             crossings = (self.planes[:, 3:] - self.planes[:, :3] @ origins) / facing[:, None]
             front = facing < 0
             leave = np.minimum(leave, crossings[~front].min(0, initial=np.inf))
             for plane, crossing in zip(self.planes[front], crossings[front], strict=True):
-                normals = np.where(crossing > set_stage, plane[:3, None], normals)
-                set_stage = np.maximum(set_stage, crossing)
-        return np.where(set_stage < leave, set_stage, np.inf), normals
+                normals = np.where(crossing > enter, plane[:3, None], normals)
+                enter = np.maximum(enter, crossing)
+        return np.where(enter < leave, enter, np.inf), normals
 
 
 def cast(parts: list[Part], origins: Array, direction: Array) -> tuple[Array, Array]:
-    """The nearest hit on a whole shape, and the unit normal there."""
+    """Returns each ray's nearest hit on a whole shape, and the unit normal there."""
     distance, normals = parts[0].cast(origins, direction)
     for part in parts[1:]:
         other, other_normals = part.cast(origins, direction)
