@@ -209,3 +209,12 @@ def test_sound_is_no_video_and_may_outlast_one(grey, tmp_path, seconds):
             file.mux(sound.encode(frame) + sound.encode(None))
     assert not is_video(tmp_path / "a.m4a")
     assert len(list(read_frames(tmp_path / "a.mkv"))) == 10
+
+
+def test_a_playlist_opens_no_other_file(grey, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    encode(tmp_path / "other.mp4", [grey], "h264")
+    (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")
+    assert av.open("list.mp4").streams.video  # as FFmpeg does by default
+    with pytest.raises(UserError, match="not a readable video"):
+        next(read_frames(tmp_path / "list.mp4"))

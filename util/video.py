@@ -19,6 +19,7 @@ from util.images import MAX_PIXELS, Frame, from_array
 
 CLOCK = Fraction(1, 90000)
 DEFAULT_RATE = 25  # frames a second, for a stream without times
+NO_PROTOCOLS = {"protocol_whitelist": ""}
 PROBED_PACKETS = 300  # a recording may begin between two key frames
 
 
@@ -30,9 +31,7 @@ def _opened(path: Path) -> Iterator[InputContainer]:
         # so that a playlist cannot make it fetch anything.
         with (
             io.FileIO(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))) as file,
-            av.open(
-                file, "r", options={"protocol_whitelist": ""}, metadata_errors="replace"
-            ) as video,
+            av.open(file, "r", container_options=NO_PROTOCOLS, metadata_errors="replace") as video,
         ):
             yield video
     except (av.FFmpegError, OSError, ValueError) as error:
