@@ -9,6 +9,8 @@ examples:
   python predict.py --checkpoint runs/parts/o1o/task1 --output found --yolo new_photos/
 """
 
+import atexit
+import gc
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -65,6 +67,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for line in report.lines():
         log(line)
     tune_allocators()
+    atexit.register(gc.freeze)  # or exiting would search all of torch for garbage
 
     from engine.deploy.detector import Detector  # torch is slow to import
 

@@ -35,6 +35,7 @@ class FeatureCache:
         self.started = time.time()
         self.budget = gigabytes * 1e9
         self.written = self.evicted = 0  # bytes, by this run
+        self.compute_seconds = 0.0  # spent on features that were not stored
 
     def __call__(self, key: str, compute: Callable[[], Tensor]) -> Tensor:
         """Returns the features that are stored under `key`, or else computes and stores them."""
@@ -43,7 +44,9 @@ class FeatureCache:
             os.utime(path)
         with suppress(OSError, ValueError, EOFError):  # absent or cut short
             return torch.from_numpy(np.load(path))
+        started = time.monotonic()
         features = compute().half()
+        self.compute_seconds += time.monotonic() - started
         try:
             if self._make_room(features.nbytes):
                 with atomic_write(path, durable=False) as file:
