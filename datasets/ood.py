@@ -15,7 +15,7 @@ from datasets.benchmark import BaseBenchmark, FolderConfig, deterministic_subset
 from datasets.coco_classes import ALIASES
 from datasets.data_folder import DataFolder
 from datasets.formats.bdd import read_bdd
-from datasets.formats.coco import read_coco
+from datasets.formats.coco import read_coco, with_sizes
 from datasets.formats.open_images import BOXES, read_open_images
 from datasets.formats.voc import read_ids
 from datasets.scenes.cache import CLASSES, read_scenes
@@ -210,7 +210,8 @@ class OodBenchmark(BaseBenchmark, ABC):
 
     def _read_other(self, file: Path, images: Path) -> list[Sample]:
         """Reads a COCO file that has classes beyond the benchmark's."""
-        return self.data.present(read_coco(file, images, self.classes.label_or_unknown))
+        samples = read_coco(file, images, self.classes.label_or_unknown)
+        return with_sizes(self.data.present(samples))
 
 
 class PublishedOodBenchmark(OodBenchmark):

@@ -16,7 +16,7 @@ CROP_SIDES = (384, 600)
 MAX_SIDE = 8192
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ImageConfig:
     short_side: Annotated[int, "of test images; typed, it fixes the size in training too"] = 800
     long_side: Annotated[int, "the limit on the other side"] = 1333

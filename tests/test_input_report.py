@@ -7,6 +7,8 @@ import pytest
 from PIL import Image
 
 from datasets.custom.dataset import CustomDataset
+from datasets.custom.ood import open_ood_benchmark
+from datasets.ood import OodDataConfig
 from tests.conftest import voc_xml
 from tests.custom_data import (
     BOXES,
@@ -282,7 +284,9 @@ def test_the_discovery_pages_file_finds_its_images_from_anywhere(tmp_path):
     path = write_coco(tmp_path / "found/named.json", OTHERS)
     edit(path, lambda content: content.update(discovery={"folder": str(tmp_path / "found")}))
     saved = write(tmp_path / "Downloads/named.json", path.read_text())
+    write_image(tmp_path / "found/unnamed.jpg")
     assert objects_of(saved) == OTHERS
+    assert CustomDataset(saved, needs_test=False).report.lines() == []
     (tmp_path / "found").rename(tmp_path / "moved")
     assert "into the folder that holds discover.html" in refusal(saved)
     assert objects_of(tmp_path / "moved/named.json") == OTHERS
@@ -340,6 +344,13 @@ def test_a_dataset_can_be_opened_for_testing_alone(tmp_path):
     shutil.move(tmp_path / "unseen", tmp_path / "valid")
     path.unlink()
     assert objects_of(tmp_path, "test", test_only=True) == OBJECTS
+
+
+def test_an_ood_set_takes_missing_sizes_from_its_images(tmp_path):
+    path = write_coco(tmp_path / "other.json", OTHERS)
+    edit(path, lambda content: [image.pop("width") for image in content["images"]])
+    benchmark = open_ood_benchmark(OodDataConfig(benchmark="scenes", ood_sets=(str(path),)))
+    assert [sample.size for sample in benchmark.ood_sets()["other"].samples] == [(64, 48)] * 2
 
 
 def test_percentages_are_refused(tmp_path):

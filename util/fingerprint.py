@@ -8,6 +8,7 @@ import hashlib
 import os
 import time
 import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -151,8 +152,9 @@ def _square(image: Image.Image, side: int) -> Image.Image:
 
 
 def _digests(paths: Sequence[Path]) -> Array:
+    now_ns = time.time_ns()
     try:
-        stamps = np.array([_stamp(path) for path in paths], np.uint64)
+        stamps = np.array([_stamp(path, now_ns) for path in paths], np.uint64)
     except (FileNotFoundError, NotADirectoryError):
         missing = [path for path in paths if not path.exists()]
         raise UserError(
@@ -163,14 +165,15 @@ def _digests(paths: Sequence[Path]) -> Array:
     return _cached("digests", stamps, paths, lambda path: int(file_digest(path)[:16], 16), digests)
 
 
-def _stamp(path: Path) -> int:
+def _stamp(path: Path, now_ns: int) -> int:
     """Returns a number that changes when the file does, or 0 if a change could still go unseen."""
-    status = os.stat(path)  # noqa: PTH116 - faster, and there may be 100,000
-    if abs(time.time_ns() - status.st_ctime_ns) < CLOCK_TICK_NS:
+    name = os.fsencode(path)
+    status = os.stat(name)  # noqa: PTH116 - faster, and there may be 100,000
+    if abs(now_ns - status.st_ctime_ns) < CLOCK_TICK_NS:
         return 0
     # Copying and unzipping can keep the size and the modification time, but not st_ctime.
-    stamp = f"{path.absolute()}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
-    return int.from_bytes(hashlib.blake2b(os.fsencode(stamp), digest_size=8).digest())
+    fields = zlib.crc32(name), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return hash(fields) % 2**64  # integers hash alike in every process
 
 
 def _cached(

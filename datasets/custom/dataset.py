@@ -116,7 +116,8 @@ class CustomDataset:
                 f"{self.path} has no `train:` split, so it can only be scored; add the training "
                 "annotations, or pass --eval"
             )
-        splits, needed = {}, next(name for name in ("train", "test", "val") if name in sources)
+        needed = next(name for name in ("train", "test", "val") if name in sources)
+        splits: Splits = {}
         for name in filter(sources.__contains__, SPLIT_NAMES):
             try:
                 splits[name] = self._reader.read(sources[name])
@@ -144,9 +145,8 @@ class CustomDataset:
             if folder == path or not (path.is_dir() and folder.is_relative_to(path)):
                 files += self._reader.files_under(folder)
         used = images | set(map(_absolute, self._reader.accounted))
-        count_unread(
-            (f for f in dict.fromkeys(map(_absolute, files)) if f not in used), self.report
-        )
+        distinct = dict.fromkeys(map(_absolute, files))
+        count_unread((file for file in distinct if file not in used), self.report)
         count_unread_pages((image for image in paths if image not in self.missing), self.report)
 
     def _mend(self, samples: list[Sample]) -> list[Sample]:
@@ -216,10 +216,9 @@ class CustomDataset:
         if "train" in splits:
             trained = classes_in(splits["train"])
         else:  # a class of the plan need not be among the test objects
-            planned = map(categories.find, chain(*self._description.tasks))
-            present = trained = categories.in_order(
-                [*present, *(i for i in planned if i is not None)]
-            )
+            found = map(categories.find, chain(*self._description.tasks))
+            planned = [label for label in found if label is not None]
+            present = trained = categories.in_order(present + planned)
         if not trained:
             raise self._error("has no box to train on", "label some")
         if untrained := [categories.names[label] for label in present if label not in trained]:

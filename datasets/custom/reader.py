@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from datasets.custom.layout import NOT_BOXES, json_files
 from datasets.custom.pairing import NAME_FILES, ImageFinder, pair_labels
 from datasets.custom.paths import child, files_in, locate, split_named
 from datasets.custom.unread import other_format, why_no_annotations
-from datasets.formats.coco import coco_samples, is_coco, parse_coco
+from datasets.formats.coco import coco_samples, is_coco, parse_coco, with_sizes
 from datasets.formats.cvat import parse_cvat
 from datasets.formats.labelme import embedded_image, is_labelme, parse_labelme
 from datasets.formats.shapes import shapes_to_sample
@@ -27,7 +26,6 @@ from datasets.formats.yolo import read_yolo
 from util.errors import UserError
 from util.files import read_json, read_lines
 from util.image_files import files_under, is_image
-from util.images import upright_size
 from util.report import InputReport
 from util.structures import Sample, name_key
 
@@ -244,8 +242,8 @@ class DatasetReader:
         by_id = dict(zip(columns.image_ids.tolist(), images, strict=True))
         self.coco_ids[file] = CocoIds(by_id, dict(zip(ids, names, strict=True)))
 
-        samples = [s for s in coco_samples(columns, images, labels) if self._keeps(s.path)]
-        samples = [s if min(s.size) > 0 else replace(s, size=upright_size(s.path)) for s in samples]
+        samples = coco_samples(columns, images, labels)
+        samples = with_sizes([sample for sample in samples if self._keeps(sample.path)])
         refuse_misread_boxes(samples, XYWH, file)
         return samples
 
@@ -260,6 +258,8 @@ class DatasetReader:
                     f"{min(missing)} does not exist; restore it, or move {file} into the folder "
                     "that holds discover.html"
                 )
+            for image_folder in {image.parent for image in images}:  # it holds unnamed ones too
+                self.accounted.update(self.files_under(image_folder))
             return images
         bases = _image_folders(file, file.stem.removeprefix("instances_"))
         return self._locate(written, bases, file, exact=RELEASED_PAGE in str(content.get("info")))

@@ -3,6 +3,7 @@
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from datasets.formats.shapes import ENCLOSED, class_name, ordered_corners
 from util.boxes import enclosing_box, read_boxes, rotated_box, xywh_to_xyxy, xyxy_to_xywh
 from util.errors import UserError, describe
 from util.files import atomic_write, cache_folder, digest, file_stamp, read_json
+from util.images import upright_size
 from util.report import InputReport
 from util.structures import Array, Sample, id_text
 
@@ -69,6 +71,11 @@ def coco_samples(columns: Columns, paths: list[Path], labels: list[int]) -> list
         Sample(path.stem, path, tuple(size), boxes[rows], classes[rows], crowds[rows], "coco")
         for path, size, rows in zip(paths, columns.sizes.tolist(), rows_of, strict=True)
     ]
+
+
+def with_sizes(samples: list[Sample]) -> list[Sample]:
+    """Returns the samples, with each size that the file lacks read from the image."""
+    return [s if min(s.size) > 0 else replace(s, size=upright_size(s.path)) for s in samples]
 
 
 def parse_coco(content: Any, path: Path, report: InputReport) -> Columns:
