@@ -78,8 +78,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             if lesson:
                 checkpoint = teach(run, lesson, benchmark, sys.argv[1:] if argv is None else argv)
             else:
-                assert benchmark is not None  # only teaching can do without it
-                checkpoint = train_task(run, benchmark, task)
+                assert benchmark and test_set  # only teaching can do without them
+                checkpoint = train_task(run, benchmark, task, test_set)
             if test_set is None:
                 log(f"The detector is in {checkpoint.path}")
                 return

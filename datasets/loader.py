@@ -23,10 +23,14 @@ from util.structures import Array, Sample
 POOL = 40  # steps whose images are sorted by size together
 
 
-def collate(examples: Sequence[Example]) -> Batch:
-    """Returns the examples as one batch, padded to the largest image and the most boxes."""
+def collate(examples: Sequence[Example], multiple: int = 1) -> Batch:
+    """Returns the examples as one batch, padded to the largest image and the most boxes.
+
+    Both sides are then padded up to a multiple of `multiple`.
+    """
     sizes: Array = np.array([example.pixels.shape[1::-1] for example in examples])  # width, height
-    max_width, max_height = sizes.max(0)
+    padded_size = np.ceil(sizes.max(0) / multiple).astype(int) * multiple
+    max_width, max_height = padded_size
     slots = max(len(example.labels) for example in examples)
     images = np.zeros((len(examples), max_height, max_width, 3), np.uint8)
     boxes = np.zeros((len(examples), slots, 4), np.float32)
@@ -40,7 +44,7 @@ def collate(examples: Sequence[Example]) -> Batch:
     return Batch(
         torch.from_numpy(images),
         torch.from_numpy(sizes),
-        sizes.tolist() if (sizes != sizes[0]).any() else None,
+        sizes.tolist() if (sizes != padded_size).any() else None,
         Targets(*map(torch.from_numpy, (boxes, labels, valid))),
     )
 
@@ -70,11 +74,11 @@ def mix_sources(boxed: Sequence[BatchSpec], tagged: Sequence[BatchSpec]) -> list
     return [spec._replace(loss_weight=spec.loss_weight / 2) for spec in both]
 
 
-def load_step(specs: Sequence[BatchSpec]) -> list[Batch]:
+def load_step(specs: Sequence[BatchSpec], multiple: int = 1) -> list[Batch]:
     """Reads, augments and collates the batches of one step."""
     batches = []
     for spec in specs:
-        batch = collate([for_training(*image) for image in spec.images])
+        batch = collate([for_training(*image) for image in spec.images], multiple)
         batches.append(batch._replace(loss_weight=spec.loss_weight, tagged=spec.tagged))
     return batches
 

@@ -7,6 +7,8 @@ resumes needs no saved random state, and repeats the unbroken one.
 import math
 import time
 import zlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from engine.config.common import Schedule
 from engine.run import Run
 from engine.runtime import Runtime
 from engine.storage import load, save
+from engine.time_left import TimeLeft, feature_seconds
 from engine.trainer import WATCHED, BeforeStep, Trainer
 from util.batch import Step
 from util.distributed import all_gather, barrier, broadcast, get_rank, world_size
@@ -27,6 +30,11 @@ from util.errors import UserError
 from util.process import is_main_process, progress
 from util.structures import Sample
 from util.tensorboard import TensorBoardLogger
+
+GPU_MULTIPLE = 32  # of a batch's sides: cuDNN plans its convolutions anew for each shape
+EVALUATE_EVERY = 600  # seconds at least
+EVALUATION_SHARE = 0.05  # of the time at most
+BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}, {rate_fmt}{postfix}]"  # not tqdm's estimate
 
 
 def derived_seed(*parts: object) -> int:
@@ -56,10 +64,14 @@ def fit(
     optimizer_state: OptimizerState | None = None,
     before_step: BeforeStep | None = None,
     tagged: TaggedImages | None = None,
+    evaluate: Callable[[], dict[str, float]] | None = None,
+    later_images: float = 0,
 ) -> OptimizerState:
     """Trains one stage, or what is left of it, and returns the optimiser's state.
 
     `images` replaces the run's sizes and augmentation. `tagged` takes half of each step's loss.
+    `evaluate` gives metrics to plot now and then. `later_images` is the task's work after this
+    stage, in training images, for the estimate of the time left.
     """
     runtime, path = run.runtime, run.folder / "stages" / f"{stage}.pt"
     seed, images = derived_seed(run.config.run.seed, stage), images or run.config.images
@@ -73,16 +85,20 @@ def fit(
     trainer = Trainer(model.train(), schedule, runtime, before_step)
     trainer.restore(optimizer_state or OptimizerState())
     first = _resume(trainer, path) if broadcast(path.exists()) else 0
-    last = _count_steps(schedule, sampler.per_epoch, run.config.run.max_steps)
+    last = count_steps(schedule, sampler.per_epoch, run.config.run.max_steps)
     if first == last:
         return trainer.optimizer_state()
 
     recent: list[dict[str, Tensor]] = []  # the losses since the last point of the curves
     logged_at = saved_at = time.monotonic()
-    loader = runtime.load(load_step, map(batch_specs, range(first, last)))
+    evaluate_at = logged_at + EVALUATE_EVERY
+    time_left = TimeLeft(sampler, first, last, later_images)
+    multiple = GPU_MULTIPLE if runtime.on_gpu and images.multiple == 1 else 1
+    read = partial(load_step, multiple=multiple)
+    loader = runtime.load(read, map(batch_specs, range(first, last)))
     with (
         TensorBoardLogger(run.folder, stage, first) as logger,
-        progress(loader, stage, initial=first, total=last, unit="step") as bar,
+        progress(loader, stage, initial=first, total=last, unit="step", bar_format=BAR) as bar,
     ):
         for step, batches in enumerate(bar, first):
             _seed_step(derived_seed(seed, step, get_rank()), runtime)
@@ -103,7 +119,9 @@ def fit(
             curves["rate"] = schedule.lr * factor
             curves["images_per_second"] = len(recent) * sampler.batch_size / (now - logged_at)
             logger.scalars(curves, done)
-            bar.set_postfix(loss=f"{curves['loss/total']:.2f}", refresh=False)
+            time_left.record(done, now, feature_seconds(model))
+            status = [f"loss {curves['loss/total']:.2f}", *time_left.report()]
+            bar.set_postfix_str(", ".join(status), refresh=False)
             recent, logged_at = [], now
             if broadcast(done == last or now - saved_at >= runtime.machine.save_every):
                 _require_finite(model, done, stage)
@@ -111,6 +129,13 @@ def fit(
                     logger.flush()
                     _save(trainer, path, done)
                 saved_at = time.monotonic()
+            if evaluate and done < last and broadcast(now >= evaluate_at):
+                model.eval()
+                logger.scalars(evaluate(), done)
+                model.train()
+                time_left.forget()
+                logged_at = time.monotonic()
+                evaluate_at = logged_at + max(EVALUATE_EVERY, (logged_at - now) / EVALUATION_SHARE)
     barrier()
     if world_size() > 1:  # statistics that each process gathered alone now agree
         model.load_state_dict(load(path)["model"])
@@ -135,7 +160,8 @@ def _sampler(
     return sampler
 
 
-def _count_steps(schedule: Schedule, per_epoch: int, max_steps: int | None) -> int:
+def count_steps(schedule: Schedule, per_epoch: int, max_steps: int | None) -> int:
+    """Returns the number of steps in a stage whose epochs have `per_epoch` steps."""
     steps = schedule.steps or max(math.ceil(schedule.epochs * per_epoch), schedule.least_steps)
     return min(steps, max_steps or steps)
 

@@ -87,4 +87,4 @@ def test_a_run_says_where_it_works_and_which_cards_it_leaves_idle(machine):
     where, idle = Runtime(Machine(precision="bf16")).describe().splitlines()
     assert where == "running on NVIDIA A100 (40 GB), in 1 process, in bf16"
     assert "1 of this machine's 4 GPUs" in idle and "--nproc-per-node 4" in idle
-    assert "GPU" not in Runtime(Machine("cpu")).describe()
+    assert "GPU" not in Runtime(Machine(device="cpu")).describe()

@@ -55,7 +55,7 @@ def test_only_the_matcher_waits_for_the_device(flags, waits, monkeypatch):
 
 def test_the_work_of_a_step_does_not_grow_with_its_boxes(monkeypatch):
     model, config = tiny(**PAPER)
-    trainer = Trainer(model, config.train, Runtime(Machine("cpu", "fp32")))
+    trainer = Trainer(model, config.train, Runtime(Machine(device="cpu", precision="fp32")))
     assert trainer.optimizer.defaults["fused"] and padded_batch().images.dtype == torch.uint8
 
     def calls(count):
@@ -78,6 +78,12 @@ def test_the_model_compiles_as_one_graph(flags):
         expected = model.eval().last_layer(batch)
         found = torch.compile(model.last_layer, fullgraph=True, backend="eager")(batch)
     torch.testing.assert_close(found["boxes"], expected["boxes"], atol=1e-4, rtol=0)
+
+
+def test_padding_to_a_multiple_is_marked_as_padding():
+    batch = collate(examples(2, 1, size=(64, 40)), multiple=32)
+    assert batch.images.shape == (2, 64, 64, 3) and batch.unpadded_sizes == [[40, 64]] * 2
+    assert not collate(examples(2, size=(64, 32)), multiple=32).padded
 
 
 def test_steps_need_little_padding_and_an_epoch_has_every_image_once():

@@ -1,5 +1,6 @@
 """The stages of one open-world task. Each is skipped if its result is already in the folder."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,7 +10,9 @@ from engine.build import build_model, require_scoring
 from engine.checkpoint import Checkpoint, OptimizerState
 from engine.checks import check_images, require_batches
 from engine.config.open_world import Config
+from engine.open_world.evaluation_set import EvaluationSet
 from engine.open_world.exemplars import earlier_exemplars, select_exemplars
+from engine.open_world.monitor import metric_curves, work_after_training
 from engine.open_world.new_classes import cluster_superclasses, expand_class_heads
 from engine.open_world.pseudo_labels import (
     add_pseudo_labels,
@@ -29,8 +32,10 @@ from util.process import log
 from util.structures import UNGROUPED, ClassSplit, Sample
 
 
-def train_task(run: Run[Config], benchmark: Benchmark, task: int) -> Checkpoint[Config]:
-    """Trains one task of the benchmark, and returns its checkpoint."""
+def train_task(
+    run: Run[Config], benchmark: Benchmark, task: int, test_set: EvaluationSet
+) -> Checkpoint[Config]:
+    """Trains one task of the benchmark, and returns its checkpoint. `test_set` is only plotted."""
     config = run.config
     classes = benchmark.classes_for(task, run.start.classes if run.start else None)
     known, introduced = range(classes.known(task)), classes.introduced(task)
@@ -64,7 +69,20 @@ def train_task(run: Run[Config], benchmark: Benchmark, task: int) -> Checkpoint[
 
     # 2. Training, with the labels of this task's classes alone
     current = add_pseudo_labels(new, proposals, classes, config)
-    state = fit(model, current, schedule, run, "train", optimizer_state=state)
+    curves = partial(metric_curves, run, model, test_set, task)
+    later = work_after_training(
+        config, task, len(new), len(introduced), len(replayed), len(test_set.samples)
+    )
+    state = fit(
+        model,
+        current,
+        schedule,
+        run,
+        "train",
+        optimizer_state=state,
+        evaluate=curves,
+        later_images=later,
+    )
 
     # 3. Exemplars
     def select() -> list[str]:
@@ -77,7 +95,15 @@ def train_task(run: Run[Config], benchmark: Benchmark, task: int) -> Checkpoint[
     # 4. Replay, with the labels of every known class
     if task > 1 and config.replay.replay and exemplars:
         state = state if config.replay.keep_moments else OptimizerState()
-        state = fit(model, exemplars, config.train_replay, run, "replay", optimizer_state=state)
+        state = fit(
+            model,
+            exemplars,
+            config.train_replay,
+            run,
+            "replay",
+            optimizer_state=state,
+            evaluate=curves,
+        )
 
     # 5. Thresholds, on images in which every known object is labelled
     fit_thresholds(run, model, exemplars if task > 1 and exemplars else current)
