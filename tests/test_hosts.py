@@ -552,6 +552,23 @@ def test_stopped_after_every_step_it_ends_as_an_unbroken_run(
     assert same_weights(runs / name, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["iod", "oca"])
-def test_export(runs, tmp_path, name):
-    compare(runs / name, tmp_path / "model.onnx", [(131, 75)])
+def test_oca_exports(runs, tmp_path):
+    compare(runs / "oca", tmp_path / "model.onnx", [(131, 75)])
+
+
+def test_iods_output_layers_export():
+    """The rest of its graph is OCA's, and takes most of an export's time."""
+
+    class OutputLayers(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = host(IOD)[0]
+
+        def forward(self, features):
+            model = self.model
+            return model.probabilities(model.classify(features)), model.deltas(features)
+
+    layers, rows = OutputLayers().eval(), ({0: torch.export.Dim.DYNAMIC},)
+    program = torch.onnx.export(layers, (torch.randn(3, 128),), dynamic_shapes=rows, verbose=False)
+    features = torch.randn(5, 128)
+    torch.testing.assert_close(tuple(program(features)), layers(features))
