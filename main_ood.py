@@ -52,6 +52,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     runtime = Runtime(machine)
     with process_group(runtime.device):
+        log(runtime.describe())
         if command.eval:
             evaluate_runs(command, typed, runtime)
             return

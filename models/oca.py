@@ -121,7 +121,7 @@ class OCA(C4):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         targets = batch.targets
-        if batch.captioned:
+        if batch.tagged:
             maps = self.enhanced_maps(batch)
             rois, tags = _rois(targets, FIRST_TAG, FIRST_REGION)
             logits = self.class_logits(self.roi_features(maps, rois))

@@ -32,10 +32,6 @@ class Batch(NamedTuple):
     fakes: Tensor | None = None  # generated images, in GAN synthesis
 
     @property
-    def captioned(self) -> bool:
-        return self.tagged
-
-    @property
     def padded(self) -> bool:
         return self.unpadded_sizes is not None
 

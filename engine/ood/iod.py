@@ -17,6 +17,7 @@ from engine.checkpoint import Checkpoint
 from engine.checks import check_images
 from engine.config.ood import OodConfig
 from engine.ood.stages import StageResult
+from engine.preflight import preflight
 from engine.run import Run
 from engine.runtime import Runtime
 from engine.train import fit
@@ -55,6 +56,7 @@ class IodHost:
         warp_step = WarpStep(model, samples, store, self.config, run.runtime)
         if stage == 2 and incremental.distil:
             model.keep_teacher()
+        preflight(run, model, samples, schedule)
         fit(model, samples, schedule, run, f"stage{stage}", before_step=warp_step)
         return StageResult(samples, exemplars=warp_step.images, provenance={})
 

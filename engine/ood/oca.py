@@ -23,6 +23,7 @@ from engine.config.ood import OodConfig
 from engine.infer import infer
 from engine.ood.encoders import Encoder, open_encoder
 from engine.ood.stages import StageResult
+from engine.preflight import preflight
 from engine.run import Run, once
 from engine.storage import load, save
 from engine.train import fit
@@ -69,7 +70,9 @@ class OcaHost:
         once(run.folder / "class_vectors.npz", lambda: vectors, _save_vectors)
         samples = base_images = self.benchmark.train(1)
         tagged = None
-        if stage > 1:
+        if stage == 1:
+            preflight(run, model, samples, config.schedule(stage))
+        else:
             samples, with_tags = self.inputs.with_regions(model, run.folder / "stages/regions.pt")
         if stage == 3:
             images = config.images.scaled(config.vocabulary.caption_scale)

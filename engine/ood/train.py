@@ -9,6 +9,7 @@ from engine.config.ood import OodConfig, training_settings
 from engine.ood.detect import detect_all
 from engine.ood.fit_scores import fit_scores
 from engine.ood.thresholds import fit_gammas, fit_theta
+from engine.preflight import preflight
 from engine.run import Run
 from engine.train import fit
 from evaluation.score_choice import choose_score
@@ -35,6 +36,7 @@ def train_method(
     model = build_ood_model(config, classes)
     take_weights(model, start, config)
     run.runtime.place(model)
+    preflight(run, model, trained, config.train)
 
     # 1. Training
     adversary = Adversary(model) if isinstance(model, GanDetector) else None
