@@ -170,6 +170,6 @@ def test_metrics_ignore_the_images_order_and_boxes_survive_the_results_file(tmp_
         assert json.dumps(measure(samples, found)) == json.dumps(
             measure(*zip(*shuffled, strict=True))
         )
-    write_detections(path, ((sample.id, "", own) for sample, own in shuffled))
-    for own, again in zip(found, read_detections(path, samples, CLASSES)[0], strict=True):
-        assert again.names == own.names and again.boxes == pytest.approx(own.boxes, abs=2e-4)
+    write_detections(path, ((sample.id, "", boxes) for sample, boxes in shuffled))
+    for first, again in zip(found, read_detections(path, samples, CLASSES)[0], strict=True):
+        assert again.names == first.names and again.boxes == pytest.approx(first.boxes, abs=2e-4)

@@ -354,9 +354,9 @@ def test_a_users_file_is_never_replaced(tmp_path, capsys, name):
 @pytest.mark.parametrize("name", ["task1/figures/top10.png", "results-objects.csv"])
 def test_an_evaluation_replaces_no_file_of_the_users(project, capsys, name):
     (path := Path("out", name)).parent.mkdir(parents=True)
-    path.write_text("mine")
+    path.write_text("kept")
     line = refusal(capsys, "--eval", "--checkpoint=run/task1", "--output=out")
-    assert "was not written by oddspot" in line and path.read_text() == "mine"
+    assert "was not written by oddspot" in line and path.read_text() == "kept"
 
 
 def test_a_run_inside_its_dataset_is_not_read_as_data(tmp_path, capsys):

@@ -5,35 +5,25 @@ and shared. A built-in benchmark's exemplars are not copied, but found in it aga
 """
 
 from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
 
 from datasets.benchmark import is_custom
 from datasets.open_world import Benchmark
 from engine.checkpoint import Checkpoint
 from engine.checks import image_digests
 from engine.config.open_world import Config
+from engine.image_copies import copy_images, is_copy
 from engine.run import Run
 from engine.trained_images import is_from_lesson
 from util.errors import UserError
-from util.files import atomic_write
-from util.process import is_main_process, log
+from util.process import log
 from util.structures import Sample, relabelled, relocated
-
-FOLDER = "exemplars"  # in a task's folder; a copy is named by the digest of its content
 
 
 def store_exemplars(run: Run[Config], exemplars: list[Sample]) -> list[Sample]:
-    """Copies the exemplars' images into the run's folder, and returns them at their new paths."""
+    """Copies the images that no built-in benchmark has into the run's folder, and returns all."""
     copies_all = is_custom(run.config.data.benchmark)
     wanted = [s for s in exemplars if (copies_all or is_from_lesson(s)) and s.path.exists()]
-    copies = []
-    for sample, digest in zip(wanted, image_digests(wanted), strict=True):
-        path = run.folder / FOLDER / f"{digest}{sample.path.suffix.lower()}"
-        if is_main_process() and not path.exists():
-            _copy(sample.path, path, may_link=sample.path.stem == digest and _is_copy(sample))
-        copies.append(replace(sample, path=path))
-    return relocated(exemplars, copies)
+    return relocated(exemplars, copy_images(wanted, run.folder))
 
 
 def stored_exemplars(
@@ -66,16 +56,12 @@ def replay_images(
     """
     by_id = {}
     if run.start:
-        copies = [s for s in run.start.exemplars or [] if _is_copy(s) and s.path.exists()]
+        copies = [s for s in run.start.exemplars or [] if is_copy(s) and s.path.exists()]
         by_id = {s.id: s for s in relabelled(copies, run.start.classes, benchmark.classes)}
     found = benchmark.earlier_images([i for i in ids if i not in by_id], task)
     found += benchmark.earlier_images([i for i in ids if i in by_id], task, whole=False)
     by_id |= {sample.id: sample for sample in found}
     return [by_id[image_id] for image_id in ids if image_id in by_id]
-
-
-def _is_copy(sample: Sample) -> bool:
-    return sample.path.parent.name == FOLDER
 
 
 def _missing(samples: list[Sample]) -> list[Sample]:
@@ -84,18 +70,7 @@ def _missing(samples: list[Sample]) -> list[Sample]:
 
 def _found_again(missing: list[Sample], benchmark: Benchmark) -> list[Sample]:
     """Returns the benchmark's images of the same ids, unless a copy's name shows other content."""
-    expected = {sample.id: sample.path.stem for sample in missing if _is_copy(sample)}
+    expected = {sample.id: sample.path.stem for sample in missing if is_copy(sample)}
     found = benchmark.earlier_images([s.id for s in missing], benchmark.tasks, whole=False)
     pairs = zip(found, image_digests(found), strict=True)
     return [sample for sample, digest in pairs if expected.get(sample.id, digest) == digest]
-
-
-def _copy(source: Path, target: Path, may_link: bool) -> None:
-    """Copies a file. An earlier task's copy never changes, so a hard link to it saves the space."""
-    if may_link:
-        with suppress(OSError):  # it is on another file system
-            target.parent.mkdir(exist_ok=True)
-            target.hardlink_to(source)
-            return
-    with atomic_write(target) as file:
-        file.write(source.read_bytes())

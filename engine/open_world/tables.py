@@ -6,7 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from datasets.benchmark import is_custom
+from datasets.benchmark import benchmark_name, is_custom
 from engine.checkpoint import FILE_NAME, Checkpoint, OptimizerState, load_checkpoint
 from engine.config.command import Command
 from engine.config.open_world import Config
@@ -41,10 +41,10 @@ def evaluate_tasks(command: Command, typed: Mapping[str, Any], runtime: Runtime)
     changes |= {name: typed[name] for name in EVALUATION_FLAGS & typed.keys()}
     if is_custom(typed.get("benchmark")):
         changes["benchmark"] = typed["benchmark"]
-    by_benchmark: dict[str | None, list[Checkpoint[Config]]] = {}
+    by_benchmark: dict[str, list[Checkpoint[Config]]] = {}
     for checkpoint in checkpoints:
-        benchmark = changes.get("benchmark", checkpoint.config.data.benchmark)
-        by_benchmark.setdefault(benchmark, []).append(checkpoint)
+        name = benchmark_name(changes.get("benchmark", checkpoint.config.data.benchmark))
+        by_benchmark.setdefault(name, []).append(checkpoint)
     for tasks in by_benchmark.values():
         _evaluate_table(command, tasks, changes, runtime)
 
@@ -56,7 +56,7 @@ def _evaluate_table(
     runtime: Runtime,
 ) -> None:
     """Evaluates the tasks on the images that none of them was trained on, and shows their table."""
-    last = checkpoints[-1]
+    last = checkpoints[-1]  # it knows best where the dataset is, and what has been trained on
     last_config = override_sections(last.config, changes)
     benchmark = open_for_evaluation(last_config, last, command.download)
     images = evaluation_set(last_config, benchmark, last.task, checkpoints)
@@ -65,7 +65,7 @@ def _evaluate_table(
     records, folders = [], []
     for checkpoint in checkpoints:
         task, config = checkpoint.task, override_sections(checkpoint.config, changes)
-        log(f"{config.data.benchmark}, task {task}: evaluating {checkpoint.path}")
+        log(f"{benchmark.name}, task {task}: evaluating {checkpoint.path}")
         if config.evaluation.eval_on == "train":  # each task has its own list
             images = evaluation_set(config, benchmark, task, [])
         output = _output_folder(command, checkpoint)
