@@ -19,6 +19,7 @@ from engine.config.open_world import Config
 from engine.identity import ConflictError, first_difference, with_file_contents
 from engine.run_folder import (
     EVALUATION_RESULTS,
+    Record,
     clear_for_training,
     holds_training,
     other_evaluation,
@@ -27,8 +28,6 @@ from engine.run_folder import (
     unused_folder,
     write_record,
 )
-from engine.run_folder import Record as Record
-from engine.run_folder import locked as locked
 from engine.runtime import Runtime
 from evaluation.figures import plot_losses
 from evaluation.results import write_detections

@@ -21,7 +21,8 @@ from engine import run_folder
 from engine.checkpoint import OptimizerState, load_checkpoint
 from engine.checks import check_images
 from engine.config.common import Schedule
-from engine.identity import first_difference, with_file_contents
+from engine.identity import first_difference, with_file_contents, with_stored_split
+from engine.open_world.evaluation_set import open_for_evaluation
 from engine.open_world.replay_images import replay_images, stored_exemplars
 from engine.paths import make_absolute, make_relative
 from engine.trainer import Trainer
@@ -209,6 +210,23 @@ def test_a_setting_that_a_stored_run_lacks_had_its_default(tmp_path):
     stored = {"seed": 42}
     assert first_difference(stored, {"pseudo_count": 20, "training_images": "ab"}, config) is None
     assert first_difference(stored, {"pseudo_count": 7}, config) == "pseudo-count 20, not 7"
+
+
+def test_a_run_of_the_first_release_keeps_its_split_and_a_new_dataset_does_not(project):
+    content, record = torch.load("run/task1/checkpoint.pt"), read("run/task1/config.json")
+    new = load_checkpoint(Path("run/task1"))
+    del content["config"]["split_by_id"], record["split_by_id"], content["training"]["images"]
+    torch.save(content, "run/task1/checkpoint.pt")
+    Path("run/task1/config.json").write_text(json.dumps(record))
+    old = load_checkpoint(Path("run/task1"))
+    other_data = replace(new.config, data=replace(new.config.data, benchmark="/other"))
+
+    def by_id(config, folder, start, task):
+        return with_stored_split(config, Path(folder), start, task).data.split_by_id
+
+    assert by_id(new.config, "run/task1", None, 1) and by_id(new.config, "run/task2", old, 2)
+    assert not by_id(new.config, "run/task2", new, 2) and not by_id(other_data, "tuned", old, 1)
+    assert len(open_for_evaluation(old.config, old, downloading=False).test()) == 2
 
 
 # A run owns what it replays

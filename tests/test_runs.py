@@ -327,14 +327,37 @@ def test_accumulation_and_two_processes_give_the_same_update(tmp_path):
     assert alone["by_scoring"] == shared["by_scoring"]
 
 
+# Several commands in one pair of processes, which take long to start.
+IN_ONE_GROUP = """
+import contextlib, json, sys, torch
+import main_open_world
+from util import distributed
+
+with distributed.process_group(torch.device("cpu")):
+    distributed.process_group = lambda device: contextlib.nullcontext()
+    for flags in json.loads(sys.argv[1]):
+        main_open_world.main([*flags, "--device=cpu"])
+"""
+
+
 def test_two_processes_do_every_stage_though_one_draws_only_empty_images(downloads, tmp_path):
     for stem in ("000005", "000007", "000009"):
         (downloads / f"VOCdevkit/VOC2007/Annotations/{stem}.xml").write_text(voc_xml([]))
     flags = [*SMALL, "--data", downloads, "--subset", "--output", tmp_path / "run", "--method=prob"]
-    for more in (["--task=1", "--cue=none"], ["--task=2", "--cue=rgb"]):
-        done = command(*TWO_PROCESSES, "main_open_world.py", *flags, *more)
-        assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
-    assert read(tmp_path / "run/task2/metrics.json")["training"]["processes"] == 2
+    lesson = write_dataset(tmp_path / "lesson", ["bolt"])
+    commands = [
+        [*flags, "--task=1", "--cue=none"],
+        [*flags, "--task=2", "--cue=rgb"],
+        ["--teach", lesson, "--checkpoint", tmp_path / "run/task2"],
+    ]
+    (script := tmp_path / "commands.py").write_text(IN_ONE_GROUP)
+    done = command(
+        *TWO_PROCESSES, script, json.dumps(commands, default=str), env={"PYTHONPATH": ROOT}
+    )
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+    for task in (1, 2, 3):
+        assert read(tmp_path / f"run/task{task}/metrics.json")["training"]["processes"] == 2
+    assert len(list(tmp_path.glob("run/task3/exemplars/*"))) == 3
 
 
 def test_an_image_is_detected_alike_alone_and_beside_a_larger_one(downloads, tmp_path):
@@ -393,11 +416,11 @@ def rewrite(old, new):
     [
         ("VOCdevkit/VOC2007/JPEGImages/000007.jpg", truncate, "not a readable image"),
         ("coco/val2017/000000000003.jpg", truncate, "not a readable image"),
-        ("VOCdevkit/VOC2007/Annotations/000007.xml", truncate, "not a VOC annotation"),
+        ("VOCdevkit/VOC2007/Annotations/000007.xml", truncate, "not valid XML"),
         ("VOCdevkit/VOC2007/Annotations/000007.xml", rewrite(">40<", ">wide<"), "not a VOC"),
         ("VOCdevkit/VOC2007/Annotations/000001.xml", rewrite("dog", "dogg"), "did you mean 'dog'"),
         ("coco/annotations/instances_val2017.json", truncate, "not valid JSON"),
-        ("coco/annotations/instances_val2017.json", rewrite("bbox", "box"), "'bbox' is missing"),
+        ("coco/annotations/instances_val2017.json", rewrite("bbox", "box"), "neither a bbox"),
     ],
 )
 def test_a_bad_file_is_named_before_training(downloads, tmp_path, capsys, file, damage, expected):
@@ -408,7 +431,9 @@ def test_a_bad_file_is_named_before_training(downloads, tmp_path, capsys, file, 
 
 
 def test_a_missing_image_is_an_error_without_subset(downloads, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(benchmarks.Benchmark, "_checked", lambda self, samples, *_: samples)
+    monkeypatch.setattr(
+        benchmarks.PublishedBenchmark, "_checked", lambda self, samples, *_: samples
+    )
     (downloads / "VOCdevkit/VOC2007/JPEGImages/000007.jpg").unlink()
     line = refusal(capsys, *SMALL, "--data", downloads, "--output", tmp_path / "run")
     assert "000007.jpg does not exist" in line and "--subset" in line
