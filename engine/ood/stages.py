@@ -14,15 +14,14 @@ from datasets.benchmark import deterministic_subset
 from datasets.staged import StagedBenchmark
 from engine.build import take_weights
 from engine.checkpoint import FILE_NAME, Checkpoint
-from engine.checks import image_digests, require_batches
+from engine.checks import require_batches
 from engine.config.ood import OodConfig, training_settings
+from engine.image_copies import copy_images
 from engine.ood.detect import detect_all
 from engine.ood.thresholds import fit_theta
 from engine.run import Run
-from util.distributed import barrier
 from util.errors import UserError
-from util.files import atomic_write
-from util.process import is_main_process, log
+from util.process import log
 from util.structures import Sample, annotation_digest
 
 THRESHOLD_IMAGES = 200
@@ -94,21 +93,7 @@ def _train_stage(run: Run[OodConfig], host: Host, stage: int, path: Path) -> Che
         task=stage,
         samples=result.samples,
         batch_size=config.schedule(stage).batch_size,
-        exemplars=_copied(result.exemplars, path.parent / "exemplars"),
+        exemplars=copy_images(result.exemplars, path.parent),
         provenance=result.provenance,
         path=path,
     )
-
-
-def _copied(exemplars: list[Sample], folder: Path) -> list[Sample]:
-    """Copies the images into the stage's folder, so that a later stage needs no earlier data."""
-    copies = [
-        replace(sample, path=folder / f"{digest}{sample.path.suffix.lower()}")
-        for sample, digest in zip(exemplars, image_digests(exemplars), strict=True)
-    ]
-    if is_main_process():
-        for sample, copy in zip(exemplars, copies, strict=True):
-            with atomic_write(copy.path) as file:
-                file.write(sample.path.read_bytes())
-    barrier()
-    return copies
