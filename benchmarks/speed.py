@@ -14,6 +14,7 @@ import torch
 
 from benchmarks.commands import flags, padding, scoring, start
 from benchmarks.detectors import compiled, memory, o1o, op, sr_vae
+from benchmarks.hand_written import coco_ap, cpu_roi_align
 from benchmarks.timing import Setting
 from engine.config.common import Machine
 from engine.runtime import Runtime
@@ -24,7 +25,19 @@ from util.process import progress, tune_allocators
 
 PARTS = {
     part.__name__: part
-    for part in (o1o, op, sr_vae, memory, padding, scoring, start, flags, compiled)
+    for part in (
+        o1o,
+        op,
+        sr_vae,
+        cpu_roi_align,
+        coco_ap,
+        memory,
+        padding,
+        scoring,
+        start,
+        flags,
+        compiled,
+    )
 }
 
 
