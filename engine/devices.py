@@ -95,5 +95,5 @@ def describe_device(device: torch.device) -> str:
         return f"{card.name} ({card.total_memory / 1e9:.0f} GB)"
     if device.type == "cpu":
         threads = torch.get_num_threads()
-        return f"the CPU ({threads} thread{'s' if threads > 1 else ''})"
+        return f"the CPU ({threads} thread{'s' if threads > 1 else ''} per process)"
     return str(device)

@@ -65,7 +65,10 @@ class Runtime:
     def describe(self) -> str:
         """Returns the lines that say where a run works. Every process must call it."""
         devices = Counter(all_gather(describe_device(self.device)))
-        names = [name if count == 1 else f"{count} x {name}" for name, count in devices.items()]
+        names = [
+            f"{count} x {name}" if self.on_gpu and count > 1 else name
+            for name, count in devices.items()
+        ]
         processes = "1 process" if world_size() == 1 else f"{world_size()} processes"
         text = f"running on {' and '.join(names)}, in {processes}, in {self.precision}"
         used = int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from evaluation.paper_inputs import ood_differences_from_paper
 from evaluation.published import OOD_TABLE_1
 from evaluation.tables import Table, spread
 
@@ -110,7 +111,7 @@ def ood_caption(record: Mapping[str, Any]) -> str:
 
 
 def ood_notes(rows: Rows) -> list[str]:
-    """Returns the notes that say how to read the table, and why a figure is missing."""
+    """Returns the notes on reading the table, missing figures, and inputs unlike the paper's."""
     notes = ["[a, b] is a 95% bootstrap interval over images; ± is the deviation over seeds."]
     for title, score, runs in _lines(rows):
         if not runs[0]["ood_sets"]:
@@ -130,4 +131,5 @@ def ood_notes(rows: Rows) -> list[str]:
                     )
                 if run["published"] and not run["ood_sets"][name]["published"]:
                     notes.append(f"{name} is not the papers' set, so its figures do not compare.")
-    return list(dict.fromkeys(notes))
+    records = [run for runs in rows.values() for run in runs]
+    return [*dict.fromkeys(notes), *ood_differences_from_paper(records)]

@@ -1,4 +1,4 @@
-"""Lists how a run's inputs differ from those behind O1O's published figures."""
+"""Lists how a run's inputs differ from those behind the papers' published figures."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -52,6 +52,10 @@ def _differences(record: Record) -> Iterator[str]:
         yield "Test images were evaluated alone, not in the release's padded batches."
 
 
+def _with_heading(lines: list[str]) -> list[str]:
+    return ["Differences from the paper's inputs:", *lines] if lines else []
+
+
 def differences_from_paper(records: Sequence[Record]) -> list[str]:
     """Returns the lines that stand under a table of these tasks, if the paper has its benchmark."""
     comparable = [record for record in records if record.get("list") in TABLE_1]
@@ -63,4 +67,23 @@ def differences_from_paper(records: Sequence[Record]) -> list[str]:
         f"- {sentence}" if len(tasks) == len(records) else f"- Task {', '.join(tasks)}: {sentence}"
         for sentence, tasks in tasks_of.items()
     ]
-    return ["Differences from the paper's inputs:", *lines] if lines else []
+    return _with_heading(lines)
+
+
+def _ood_differences(training: Record) -> Iterator[str]:
+    if training["preset"] != "paper":
+        yield f"The recipe was --preset {training['preset']}, not the paper's."
+    if training["max_steps"]:
+        yield f"Training stopped after {training['max_steps']:,} steps."
+    yield f"The backbone's weights were {training['backbone_weights']}, not MSRA's."
+    if share := training.get("held_out"):
+        yield f"Up to {share:.0%} of the training images were held out, to fit thresholds."
+    if training["precision"] != "fp32":
+        yield f"Training was in {training['precision']}, not in fp32."
+
+
+def ood_differences_from_paper(records: Sequence[Record]) -> list[str]:
+    """Returns the lines that stand under a table of these OOD runs, if it has published rows."""
+    comparable = [record["training"] for record in records if record["published"]]
+    sentences = (sentence for training in comparable for sentence in _ood_differences(training))
+    return _with_heading([f"- {sentence}" for sentence in dict.fromkeys(sentences)])

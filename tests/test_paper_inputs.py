@@ -2,6 +2,7 @@
 
 import pytest
 
+from evaluation.paper_inputs import ood_differences_from_paper
 from evaluation.tables import notes, write_table
 
 README_RUN = {
@@ -47,6 +48,14 @@ def test_the_default_run_names_each_input_that_is_not_the_papers(tmp_path):
 def test_a_changed_input_is_named(training, said):
     assert said in "".join(notes(record(**README_RUN | training)))
     assert said not in "".join(notes(record(**README_RUN)))
+
+
+def test_an_ood_run_names_them_too_if_its_table_has_published_rows():
+    training = README_RUN | {"backbone_weights": "timm/tv", "max_steps": None, "held_out": 0.02}
+    run = {"published": True, "training": training}
+    _, weights, held_out, precision = ood_differences_from_paper([run, run])
+    assert "timm/tv, not MSRA's" in weights and "2%" in held_out and "bf16" in precision
+    assert ood_differences_from_paper([run | {"published": False}]) == []
 
 
 def test_nothing_is_said_of_the_authors_own_evaluation_or_of_another_benchmark():

@@ -65,5 +65,9 @@ def train_method(
         task=1,
         samples=trained,
         batch_size=config.train.batch_size,
-        provenance={"scores": list(model.score_names), "default_score": default_score},
+        provenance={
+            "scores": list(model.score_names),
+            "default_score": default_score,
+            "held_out": config.data.held_out,
+        },
     )
