@@ -14,6 +14,8 @@ from engine.config.ood_presets import make_ood_config
 from engine.config.open_world_presets import make_config
 from engine.preflight import preflight
 from engine.trainer import Trainer
+from models.geometry import STATISTICS
+from models.proposals import ProposalNetwork
 from tests.conftest import bare_run
 from tests.test_models import CLASSES
 from util.errors import UserError
@@ -48,6 +50,12 @@ def assert_leaves_no_trace(run, model, samples):
 def test_an_open_world_trial_step_leaves_no_trace(flags, samples, tmp_path, capsys):
     assert_leaves_no_trace(*open_world_run(tmp_path, **flags), samples)
     assert "runs on the CPU kernel" in capsys.readouterr().out
+
+
+def test_the_proposal_networks_trial_step_leaves_no_trace(samples, tmp_path):
+    run = bare_run(tmp_path)
+    network = ProposalNetwork(run.config.proposals, STATISTICS["normals"])
+    assert_leaves_no_trace(run, network, samples)
 
 
 @pytest.mark.parametrize("method", ["sr_vae", "vos", "gan", "csi"])
