@@ -71,7 +71,7 @@ def test_a_step_in_16_bits_is_close_to_one_in_32(precision):
     losses = []
     for chosen in ("fp32", precision):
         model, config = tiny(encoder_layers=1, denoising_groups=0)
-        step = Trainer(model, config.train, Runtime(Machine("cpu", chosen))).step
+        step = Trainer(model, config.train, Runtime(Machine(device="cpu", precision=chosen))).step
         losses.append(float(sum(step([collate(examples(2, 3))], Step()).values())))
     assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.03)
 
@@ -84,7 +84,7 @@ def test_detached_objectness_changes_nothing_else():
     )
     before = with_it.objectness_embed[0].last.bias.clone()
     for model in (with_it, without):
-        trainer = Trainer(model, config.train, Runtime(Machine("cpu")))
+        trainer = Trainer(model, config.train, Runtime(Machine(device="cpu")))
         for step in range(2):
             torch.manual_seed(step)
             trainer.step([collate(examples(2, 3))], Step())
