@@ -18,6 +18,7 @@ import timm
 import torch
 
 import oddspot
+from util.box_ops import nms_topk
 from util.files import cache_folder
 
 ARCHIVE = Path(__file__).parent / "released" / "0.1.0.tar.xz"
@@ -108,16 +109,23 @@ def assert_continues(before, after):
 
 
 @pytest.mark.parametrize("run", CHECKPOINTS)
-def test_it_opens_whole_and_detects_the_same(release, run):
+def test_it_opens_whole_and_detects_the_same(release, run, monkeypatch):
     load = partial(oddspot.load, f"runs/{run}", device="cpu", precision="fp32")
     detector = load(min_score=0)
     weights = detector.model.state_dict()
     for key, value in stored(run)["model"].items():
         torch.testing.assert_close(weights[key], value, rtol=0, atol=0, equal_nan=True, msg=key)
+    assert_same_detections(load()("data/scene.png"), release["default_detections"][f"runs/{run}"])
+
+    # The release approximated `laptop`'s NMS, which changes detections too weak to be displayed.
+    def approximate_nms(*arguments, exact=True):
+        return nms_topk(*arguments, exact=False)
+
+    for module in ("models.dense", "models.dense_detr"):
+        monkeypatch.setattr(f"{module}.nms_topk", approximate_nms)
     everything = release["all_detections"][f"runs/{run}"]
     assert everything["scores"]
     assert_same_detections(detector("data/scene.png"), everything)
-    assert_same_detections(load()("data/scene.png"), release["default_detections"][f"runs/{run}"])
 
 
 @pytest.mark.parametrize("run", ["tiny/task1", "sr_vae"])
