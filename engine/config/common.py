@@ -77,7 +77,7 @@ class RunConfig:
         require_positive(self, "max_steps")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Machine:
     """These settings say how the work is done. They may change when a run resumes."""
 
