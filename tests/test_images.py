@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from datasets.transforms import Augmentation, for_training
 from util.bit_depth import to_8_bits
 from util.errors import UserError
 from util.images import (
@@ -17,6 +18,7 @@ from util.images import (
     to_upright_rgb,
     upright_size,
 )
+from util.structures import Sample
 from util.video import is_video, read_frames
 
 
@@ -64,6 +66,8 @@ def test_the_range_in_use_becomes_8_bits(grey, tmp_path, name):
     assert difference(read_image(tmp_path / name), grey).max() <= 1
     (frame,) = read_image_frames(tmp_path / name)
     assert difference(frame.image, grey).max() <= 1
+    example = for_training(Sample("a", tmp_path / name, (128, 96)), Augmentation((128, 96)))
+    assert np.array_equal(example.pixels, frame.image)  # training sees what prediction sees
 
 
 @pytest.mark.parametrize("bad", [65535, 0, np.nan, np.inf, -9999])

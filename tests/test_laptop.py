@@ -7,6 +7,7 @@ import torch
 from scipy.spatial.distance import cdist
 from torchvision.ops import batched_nms
 
+import predict
 from datasets.loader import GroupedBatchSampler, collate, load_step
 from datasets.pseudo_labels import Proposals
 from datasets.scenes.cache import CLASSES, read_scenes
@@ -27,10 +28,11 @@ from models.novelty import (
     unknown_score,
 )
 from models.segments import object_segments
-from tests.conftest import QUICK, ood, open_world, read, same_weights
+from tests.conftest import QUICK, ood, open_world, read, same_weights, write_noise
 from tests.test_export import compare
 from util.box_ops import nms_topk
 from util.boxes import iou
+from util.files import cache_folder
 from util.images import read_image
 
 LAPTOP = ["--benchmark=scenes", "--preset=laptop", "--backbone-weights=none", "--short-side=56"]
@@ -172,6 +174,21 @@ def test_the_cache_changes_no_weight_and_the_run_exports(tmp_path):
     assert same_weights(tmp_path / "cached/task1", tmp_path / "computed/task1")
     assert read(tmp_path / "cached/task1/metrics.json")["training"]["cue"] == "features"
     compare(tmp_path / "cached/task1", tmp_path / "model.onnx", [(84, 56), (112, 154)])
+
+
+@pytest.mark.usefixtures("shallow_dinov2", "no_figures")
+def test_only_discovery_stores_features_of_a_users_images_and_a_flag_stops_it(tmp_path):
+    open_world(*LAPTOP, "--max-images=4", "--max-steps=1", "--cue=none", "--output", tmp_path)
+    write_noise(tmp_path / "photo.png", np.random.default_rng(7))
+    before = set(cache_folder().glob("features-*/*.npy"))
+
+    def stored_by(*flags):
+        paths = [f"--checkpoint={tmp_path / 'task1'}", f"--output={tmp_path / 'found'}"]
+        predict.main([*paths, *flags, str(tmp_path / "photo.png")])
+        return set(cache_folder().glob("features-*/*.npy")) - before
+
+    assert not stored_by() and not stored_by("--discover", "--feature-cache=0")
+    assert len(stored_by("--discover")) == 1
 
 
 @pytest.mark.parametrize("flags", [["--method=plain"], ["--fine-tune"]])
