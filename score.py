@@ -43,8 +43,11 @@ def get_parser() -> Parser:
 
 
 def open_for_scoring(config: DataConfig, file: ResultsFile) -> Benchmark:
-    """Opens the benchmark. Of a dataset without splits, the fifth that training holds out is scored
-    if the file has detections in no other image, and otherwise every image."""
+    """Opens the benchmark that a results file is scored on.
+
+    Of a dataset without splits, the fifth that training holds out is scored if the file has
+    detections in no other image, and otherwise every image.
+    """
     whole = open_benchmark(config, test_only=True)
     if not isinstance(whole, CustomBenchmark) or "train" in whole.dataset.splits:
         return whole
@@ -106,9 +109,8 @@ def read_results(
             )
         report.add("other images whose detections are skipped", repr(strays[0]), len(strays))
     for sample, detections in zip(samples, found, strict=True):
-        is_later = (detections.labels >= classes.known(task)) & (
-            detections.labels < classes.unknown
-        )
+        labels = detections.labels
+        is_later = (labels >= classes.known(task)) & (labels < classes.unknown)
         what = f"detections of classes after task {task}, skipped"
         report.add(what, f"in {sample.id}", int(is_later.sum()))
         report.add("test images without any detection", sample.id, not len(detections))

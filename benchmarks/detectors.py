@@ -43,16 +43,14 @@ PRECISIONS: tuple[Precision, ...] = ("fp32", "bf16")
 
 
 class Side:
-    """One side of a comparison holds a detector's inputs.
+    """Holds a detector's inputs, for one side of a comparison.
 
     On a GPU a step has the paper's 6 images at full size.
     """
 
     def __init__(self, setting: Setting, precision: Precision) -> None:
-        self.setting, self.runtime = (
-            setting,
-            Runtime(Machine(device=setting.device, precision=precision)),
-        )
+        self.setting = setting
+        self.runtime = Runtime(Machine(device=setting.device, precision=precision))
         count, size = (6, (1333, 800)) if self.runtime.on_gpu else (2, (640, 480))
         self.samples = photographs(setting.folder, count)
         self.spec = BatchSpec([(sample, Augmentation(size)) for sample in self.samples], 1)
@@ -191,10 +189,8 @@ def sr_vae(setting: Setting) -> Iterator[Row]:
 
 def op(setting: Setting) -> Iterator[Row]:
     """Times deformable attention at 800 x 1066, with each point a few cells from its query."""
-    shapes, device = (
-        [100, 134, 50, 67, 25, 34, 13, 17],
-        Runtime(Machine(device=setting.device)).device,
-    )
+    shapes = [100, 134, 50, 67, 25, 34, 13, 17]
+    device = Runtime(Machine(device=setting.device)).device
     levels = zip(shapes[::2], shapes[1::2], strict=True)
     centres = torch.cat(
         [torch.cartesian_prod(*(torch.arange(n) / n for n in hw)).flip(1) for hw in levels]

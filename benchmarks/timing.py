@@ -16,7 +16,7 @@ TARGETS = 8  # in each image; COCO has about 7
 
 
 class Setting(NamedTuple):
-    """Every part of the benchmark runs under these conditions."""
+    """Holds the conditions under which every part of the benchmark runs."""
 
     folder: Path  # for scratch files
     device: str
@@ -25,7 +25,7 @@ class Setting(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One row of the table compares a peer with oddspot."""
+    """Holds one row of the table, which compares a peer with oddspot."""
 
     work: str
     theirs: float

@@ -24,6 +24,24 @@ class FolderConfig:
     def __post_init__(self) -> None:
         require_positive(self, "max_images")
 
+    @property
+    def is_custom(self) -> bool:
+        """Tells whether the benchmark is a user's dataset."""
+        return is_custom(self.benchmark)
+
+    @property
+    def is_missing(self) -> bool:
+        """Tells whether the benchmark is a user's dataset that has moved or is gone."""
+        return self.is_custom and not Path(str(self.benchmark)).exists()
+
+    def require_present(self) -> None:
+        """Raises if a trained run's dataset is missing."""
+        if self.is_missing:
+            raise UserError(
+                f"the run's dataset, {benchmark_name(self.benchmark)}, is not where it was; pass "
+                "its path, or another set, as --benchmark"
+            )
+
 
 def is_custom(benchmark: str | None) -> bool:
     """Returns whether a checked `--benchmark` value is the path of a user's dataset."""
@@ -85,7 +103,10 @@ def deterministic_subset(samples: list[Sample], count: int, salt: str = "") -> l
 
 
 class BaseBenchmark:
-    """Each protocol has one subclass for each source: published data, scenes or a custom set."""
+    """Holds what all benchmarks share: a name, the classes, and the account of what was read.
+
+    Each protocol has one subclass for each source: published data, scenes or a custom dataset.
+    """
 
     is_synthetic = False
 

@@ -50,9 +50,9 @@ def collate(examples: Sequence[Example], multiple: int = 1) -> Batch:
 
 
 class BatchSpec(NamedTuple):
-    """A loader's worker needs only this to load one batch.
+    """Holds all that a loader's worker needs to load one batch.
 
-    It therefore never touches the list of all samples, which would copy that list's memory.
+    The worker never touches the list of all samples, which would copy that list's memory.
     """
 
     images: Sequence[tuple[Sample, Augmentation]]
@@ -61,7 +61,7 @@ class BatchSpec(NamedTuple):
 
 
 class TaggedImages(NamedTuple):
-    """This second source of training images has tags in place of true boxes."""
+    """Holds a second source of training images, which have tags in place of true boxes."""
 
     samples: list[Sample]
     images: ImageConfig

@@ -88,7 +88,10 @@ class ImageSet(NamedTuple):
 
 
 class OodBenchmark(BaseBenchmark, ABC):
-    """Its classes are in distribution. `--tuning-classes` takes some out, to serve as OOD set."""
+    """Gives the in-distribution images and the OOD sets of the OOD protocol.
+
+    Its classes are in distribution. `--tuning-classes` takes some out, to serve as OOD set.
+    """
 
     def __init__(self, config: OodDataConfig, downloading: bool = False) -> None:
         self.config = config
@@ -120,8 +123,10 @@ class OodBenchmark(BaseBenchmark, ABC):
 
     @abstractmethod
     def mixed(self) -> ImageSet | None:
-        """Returns images with known and unknown objects together, if there are any. On those, no
-        score can win by recognising the dataset."""
+        """Returns images with known and unknown objects together, if there are any.
+
+        On those, no score can win by recognising the dataset.
+        """
 
     def ood_sets(self) -> dict[str, ImageSet]:
         """Returns each set of images without an in-distribution object, by name."""
@@ -215,7 +220,7 @@ class OodBenchmark(BaseBenchmark, ABC):
 
 
 class PublishedOodBenchmark(OodBenchmark):
-    """VOC or BDD100K in distribution, against COCO and Open Images."""
+    """Reads VOC or BDD100K as in-distribution data, and COCO and Open Images as OOD sets."""
 
     def __init__(self, config: OodDataConfig, downloading: bool = False) -> None:
         super().__init__(config, downloading)
@@ -298,7 +303,7 @@ class PublishedOodBenchmark(OodBenchmark):
 
 
 class ScenesOodBenchmark(OodBenchmark):
-    """Scenes of the first ten shapes in distribution, against scenes of the other six."""
+    """Gives scenes of the first ten shapes as in-distribution data, and of the rest as OOD."""
 
     is_synthetic = True
 

@@ -12,7 +12,6 @@ import numpy as np
 from datasets.benchmark import (
     BaseBenchmark,
     FolderConfig,
-    is_custom,
     is_synthetic,
     list_digest,
     listing,
@@ -22,7 +21,6 @@ from datasets.custom.dataset import CUSTOM_IDENTITY, CustomDataset
 from datasets.data_folder import DataFolder
 from datasets.download import official_list
 from datasets.scenes.cache import CLASSES, read_scenes
-from datasets.scenes.cache import folder as scenes_folder
 from util.errors import UserError
 from util.process import log
 from util.structures import UNKNOWN, ClassSplit, FileIds, Sample
@@ -46,7 +44,7 @@ class DataConfig(FolderConfig):
 
 
 class Published(NamedTuple):
-    """An official image list: its file, its length, and the digest of its ids."""
+    """Describes an official image list: its file, its length, and the digest of its ids."""
 
     name: str
     lines: int
@@ -85,11 +83,13 @@ REPLAY_LISTS = {  # each task's file, and their digests
 
 
 class Benchmark(BaseBenchmark, ABC):
-    """Its lists hold every object of every task; `Sample.only` drops what a stage may not see."""
+    """Gives the training and test images of each open-world task.
+
+    Its lists hold every object of every task; `Sample.only` drops what a stage may not see.
+    """
 
     tasks = 4
     counts_absent_classes = True  # whether a class without test objects enters mAP, as 0
-    geometry_folder: Path | None = None  # holds true maps, in normals/ and depth/
 
     def __init__(self, config: DataConfig, classes: ClassSplit) -> None:
         super().__init__(config, classes)
@@ -144,7 +144,7 @@ class Benchmark(BaseBenchmark, ABC):
 
 
 class PublishedBenchmark(Benchmark):
-    """M-OWOD or S-OWOD, read in place from VOC and COCO."""
+    """Reads M-OWOD or S-OWOD in place, from VOC and COCO."""
 
     def __init__(self, config: DataConfig, downloading: bool = False) -> None:
         super().__init__(config, classes_of(config))
@@ -224,13 +224,12 @@ class PublishedBenchmark(Benchmark):
 
 
 class ScenesBenchmark(Benchmark):
-    """The rendered scenes, which come with true depth and normals."""
+    """Gives the rendered scenes, which come with true depth and normals."""
 
     is_synthetic = True
 
     def __init__(self, config: DataConfig) -> None:
         super().__init__(config, classes_of(config))
-        self.geometry_folder = scenes_folder()
 
     def train(self, task: int) -> list[Sample]:
         count = self.max_images and self.tasks * self.max_images  # enough for every task
@@ -244,7 +243,7 @@ class ScenesBenchmark(Benchmark):
 
 
 class CustomBenchmark(Benchmark):
-    """A user's dataset. Task 1 trains on every image, so that empty ones teach the background."""
+    """Reads a user's dataset. Task 1 trains on every image, so empty ones teach the background."""
 
     counts_absent_classes = False
 
@@ -276,10 +275,8 @@ class CustomBenchmark(Benchmark):
 
     def file_ids(self, category_ids: Collection[str], source: Path) -> FileIds:
         """Prefers the ids of the test split's COCO file to those of the dataset's classes."""
-        given, names = (
-            self.dataset.test_file_ids(),
-            super().file_ids(category_ids, source).categories,
-        )
+        given = self.dataset.test_file_ids()
+        names = super().file_ids(category_ids, source).categories
         names |= given.categories
         skips_first = names.get("0") in self.classes.names and "0" not in category_ids
         if skips_first and UNKNOWN in map(names.get, category_ids):
@@ -313,9 +310,12 @@ def classes_of(config: DataConfig) -> ClassSplit:
 def open_benchmark(
     config: DataConfig, downloading: bool = False, test_only: bool = False
 ) -> Benchmark:
-    """Opens `config.benchmark`. With `test_only`, a user's dataset needs no training split, and
-    one that has no splits is all test images."""
-    if is_custom(config.benchmark):
+    """Opens `config.benchmark` under the open-world protocol.
+
+    With `test_only`, a user's dataset needs no training split, and one that has no splits is all
+    test images.
+    """
+    if config.is_custom:
         return CustomBenchmark(config, test_only)
     if is_synthetic(config.benchmark):
         return ScenesBenchmark(config)

@@ -55,7 +55,10 @@ def staged_classes(benchmark: str) -> ClassSplit:
 
 
 class StagedBenchmark(BaseBenchmark, ABC):
-    """Its first task holds the old or base classes, and its second the new or novel ones."""
+    """Gives the images of iOD's or OCA's stages.
+
+    Its first task holds the old or base classes, and its second the new or novel ones.
+    """
 
     def __init__(self, config: FolderConfig) -> None:
         super().__init__(config, staged_classes(str(config.benchmark)))
@@ -95,7 +98,7 @@ class StagedBenchmark(BaseBenchmark, ABC):
 
 
 class PublishedStagedBenchmark(StagedBenchmark):
-    """VOC 2007 for incremental detection, or COCO for open-vocabulary detection."""
+    """Reads VOC 2007 for incremental detection, or COCO for open-vocabulary detection."""
 
     def __init__(self, config: FolderConfig, downloading: bool = False) -> None:
         super().__init__(config)
@@ -109,7 +112,7 @@ class PublishedStagedBenchmark(StagedBenchmark):
 
 
 class ScenesStagedBenchmark(StagedBenchmark):
-    """Rendered scenes that show the benchmark's classes alone."""
+    """Gives rendered scenes that show the benchmark's classes alone."""
 
     is_synthetic = True
 

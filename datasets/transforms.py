@@ -85,7 +85,7 @@ def _input_size(size: tuple[int, int], short_side: int, config: ImageConfig) -> 
 
 
 class Augmentation(NamedTuple):
-    """How an image becomes an input. It needs no pixels, so steps can be formed by size."""
+    """Says how an image becomes an input. It needs no pixels, so steps can be formed by size."""
 
     size: tuple[int, int]
     window: Any = None  # the corners of the part that is kept, once mirrored; None keeps all
@@ -99,6 +99,7 @@ def apply_augmentation(image: Image.Image, sample: Sample, augmentation: Augment
     boxes = sample.boxes
     if mirrored:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        # x becomes width - x, so the left and right edges change places.
         boxes = boxes[:, [2, 1, 0, 3]] * (-1, 1, -1, 1) + (image.width, 0, image.width, 0)
     pixels = np.asarray(image.resize(size, Image.Resampling.BILINEAR, window))
     top_left, bottom_right = np.reshape(window or (0, 0, *image.size), (2, 2))

@@ -151,7 +151,7 @@ def _numbers(value: Any) -> Array:
 
 
 class RegionTargets(NamedTuple):
-    """What an image teaches beside its true boxes."""
+    """Holds what an image teaches besides its true boxes: regions to distil, and pseudo-boxes."""
 
     regions: Array  # (N, 4)
     embeddings: Array  # (N, E)

@@ -26,7 +26,7 @@ C = TypeVar("C", Config, OodConfig)
 
 @dataclass(frozen=True)
 class OptimizerState:
-    """This carries an optimiser's moments from one stage or task to the next."""
+    """Carries an optimiser's moments from one stage or task to the next."""
 
     optimizer: str = ""  # as in --optimizer
     moments: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by parameter name
@@ -34,7 +34,7 @@ class OptimizerState:
 
 @dataclass
 class Checkpoint(Generic[C]):
-    """This is what `checkpoint.pt` holds. Its paths are absolute here, and relative in the file."""
+    """Holds the content of `checkpoint.pt`. Paths are absolute here, and relative in the file."""
 
     path: Path
     config: C

@@ -27,7 +27,7 @@ CONTENT = "_content"  # ends the name of the digest of the file that a setting n
 
 
 class ConflictError(UserError):
-    """The folder holds work on another run than the one that was asked for."""
+    """Says that the folder holds work on another run than the one that was asked for."""
 
     def __init__(self, message: str, difference: str, stored: Record) -> None:
         super().__init__(message)
@@ -65,7 +65,7 @@ def first_difference(stored: Record, identity: Record, config: Any) -> str | Non
         flag = name.removesuffix(CONTENT).replace("_", "-")
         if name.endswith(CONTENT):
             return f"other content in the file of --{flag}"
-        return DIGESTS.get(name) or f"{flag} {_shown(stored[name])}, not {_shown(value)}"
+        return DIGESTS.get(name) or f"{flag} {_as_text(stored[name])}, not {_as_text(value)}"
     return None
 
 
@@ -82,5 +82,5 @@ def with_stored_split(config: C, folder: Path, start: Checkpoint[C] | None, task
     return replace(config, data=replace(config.data, split_by_id=by_id))
 
 
-def _shown(value: object) -> str:
+def _as_text(value: object) -> str:
     return f"[{', '.join(map(str, value))}]" if isinstance(value, list) else str(value)

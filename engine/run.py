@@ -22,6 +22,7 @@ from engine.run_folder import (
     Record,
     clear_for_training,
     holds_training,
+    is_writable,
     other_evaluation,
     read_record,
     reserve,
@@ -31,11 +32,12 @@ from engine.run_folder import (
 from engine.runtime import Runtime
 from evaluation.figures import plot_losses
 from evaluation.results import write_detections
+from evaluation.tables import Table, markdown, show_tables
 from oddspot import __version__
 from util.distributed import all_gather, barrier, broadcast, world_size
 from util.errors import UserError
 from util.files import digest
-from util.outputs import RUN_NAMES
+from util.outputs import RUN_NAMES, TABLE_SUFFIXES
 from util.process import is_main_process, log
 from util.structures import ClassSplit, Detections, Sample, annotation_digest
 from util.tensorboard import TensorBoardLogger, read_losses
@@ -58,7 +60,10 @@ def once(path: Path, make: Callable[[], T], write: Callable[[Path, T], None]) ->
 
 @dataclass(frozen=True)
 class Run(Generic[C]):
-    """Every stage takes this. It holds no model, and calls no stage."""
+    """Holds what every stage needs: the settings, the starting checkpoint, device and folder.
+
+    It holds no model, and calls no stage.
+    """
 
     config: C
     flags: dict[str, Any]  # as typed; the next task inherits them
@@ -229,6 +234,18 @@ def write_outputs(
         for name, image in images.items():
             logger.image(name, image, step)
         logger.scalars({k: v for k, v in scalars.items() if isinstance(v, int | float)}, step)
+
+
+def report_tables(
+    folder: Path, tables: Mapping[str, Table], caption: str, notes: list[str]
+) -> None:
+    """Prints the tables, and writes them into `folder` under their names unless it is read-only."""
+    if is_writable(folder):
+        reserve(folder, [name + suffix for name in tables for suffix in TABLE_SUFFIXES])
+        show_tables(folder, tables, caption, notes)
+    else:
+        notes = [*notes, f"{folder} is read-only, so the tables are not written"]
+        log("\n\n".join(["", caption, *map(markdown, tables.values()), "\n".join(notes)]))
 
 
 def images_key(samples: Sequence[Sample]) -> tuple[str, str]:

@@ -69,7 +69,12 @@ def unused_folder(output: Path) -> Path:
 def locked(folder: Path) -> Iterator[None]:
     """Keeps other commands out of the folder. A read-only folder needs no lock."""
     with ExitStack() as stack:
-        _on_main_process(lambda: is_writable(folder) and stack.enter_context(lock_outputs(folder)))
+
+        def lock() -> None:
+            if is_writable(folder):
+                stack.enter_context(lock_outputs(folder))
+
+        _on_main_process(lock)
         yield
 
 

@@ -35,12 +35,12 @@ class TimeLeft:
 
     A step that computes frozen features takes many times as long as one that finds them cached, so
     that time is kept apart, and charged only for the views that the stage has yet to draw.
+    `later_images` is the task's work after this stage, in training images.
     """
 
     def __init__(
         self, sampler: GroupedBatchSampler, first_step: int, last_step: int, later_images: float = 0
     ) -> None:
-        """`later_images` is the task's work after this stage, in training images."""
         self.per_epoch, self.views = sampler.per_epoch, sampler.views
         self.last_step, self.later_steps = last_step, later_images / sampler.batch_size
         self.log_at: float = first_step + LOG_AFTER

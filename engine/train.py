@@ -76,7 +76,11 @@ def fit(
     runtime, path = run.runtime, run.folder / "stages" / f"{stage}.pt"
     seed, images = derived_seed(run.config.run.seed, stage), images or run.config.images
     sampler = _sampler(samples, images, schedule.batch_size, seed, runtime, stage)
-    tagged_sampler = tagged and _sampler(*tagged, seed + 1, runtime, stage)
+    tagged_sampler = None
+    if tagged:
+        tagged_sampler = _sampler(
+            tagged.samples, tagged.images, tagged.batch_size, seed + 1, runtime, stage
+        )
 
     def batch_specs(step: int) -> list[BatchSpec]:
         specs = sampler.batch_specs(step)

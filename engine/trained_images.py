@@ -5,7 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from datasets.benchmark import is_custom
 from datasets.open_world import DataConfig, open_benchmark
 from engine.checkpoint import Checkpoint
 from engine.checks import image_digests
@@ -27,7 +26,7 @@ def is_from_lesson(sample: Sample) -> bool:
 def was_trained_on(checkpoint: Checkpoint[Any], samples: Sequence[Sample]) -> list[bool]:
     """Tells for each of a dataset's training images whether the checkpoint was trained on it."""
     data = checkpoint.config.data
-    if data.split_by_id and is_custom(data.benchmark):
+    if data.split_by_id and data.is_custom:
         # Version 0.1.0 stored no digests. Only exemplars of other names show another dataset.
         exemplars = {sample.id for sample in checkpoint.exemplars or []}
         is_its_dataset = not exemplars or any(sample.id in exemplars for sample in samples)
@@ -70,7 +69,7 @@ def _other_originals(
         exemplars = checkpoint.exemplars or []
         paths |= {s.path for s in exemplars if is_elsewhere or is_from_lesson(s)}
     for data in {checkpoint.config.data for checkpoint in checkpoints}:
-        if data.benchmark != benchmark and is_custom(data.benchmark):
+        if data.benchmark != benchmark and data.is_custom:
             with suppress(UserError):  # the dataset is gone
                 paths |= _training_images(data, trained)
     return set(filter(Path.exists, paths))

@@ -19,7 +19,7 @@ WATCHED = "watch/"  # a model's outputs with this prefix are plotted, and are no
 
 
 class BeforeStep(Protocol):
-    """A method does this extra work before each update, such as training a GAN."""
+    """Does a method's extra work before each update, such as training a GAN."""
 
     def __call__(
         self, batches: list[Batch], step: Step

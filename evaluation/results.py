@@ -61,7 +61,7 @@ def write_detections(path: Path, images: Iterable[tuple[str, str, Detections]]) 
 
 
 class ResultsFile:
-    """A COCO results list, whose entries give their class by name, or by `category_id` alone."""
+    """Reads a COCO results list, whose entries give their class by name or by `category_id`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -109,8 +109,11 @@ class ResultsFile:
         unscored: Collection[str],
         report: InputReport,
     ) -> list[Detections]:
-        """Returns each sample's detections. `images` comes from `find_images`, and `name_of` names
-        the category ids. Classes in `unscored` are skipped, and any other stranger is an error."""
+        """Returns each sample's detections.
+
+        `images` comes from `find_images`, and `name_of` names the category ids. Classes in
+        `unscored` are skipped, and any other that `classes` lacks is an error.
+        """
         label_of = {}
         for is_name, text in dict.fromkeys(self._categories):
             if not is_name and text not in name_of:
@@ -156,8 +159,10 @@ def read_detections(
 
 
 def recorded_classes(path: Path, task: int) -> list[str] | None:
-    """Returns the classes that the run which wrote the results file `path` knew at a task, if that
-    task's metrics.json lies beside the file or in the run's folder."""
+    """Returns the classes known at a task to the run that wrote the results file `path`.
+
+    That task's metrics.json must lie beside the file or in the run's folder.
+    """
     runs = [
         folder.parent for folder in path.resolve().parents[:2] if folder.name.startswith("task")
     ]

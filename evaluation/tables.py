@@ -189,12 +189,12 @@ def _latex(table: Table) -> str:
 
 
 def _csv(table: Table) -> str:
-    sheet = io.StringIO()
+    buffer = io.StringIO()
     for title, *cells in table:
         if title.startswith(("=", "+", "-", "@")):  # a spreadsheet would take it for a formula
             title = f"'{title}"
-        csv.writer(sheet).writerow([title, *("" if text == "-" else text for text in cells)])
-    return sheet.getvalue()
+        csv.writer(buffer).writerow([title, *("" if text == "-" else text for text in cells)])
+    return buffer.getvalue()
 
 
 def write_table(stem: Path, table: Table, note: str, after: Sequence[str] = ()) -> None:

@@ -19,7 +19,7 @@ ALPHA = 0.25
 
 
 class Goals(NamedTuple):
-    """Holds what each query should predict: per-query targets, with axes (N or 1, B, Q)."""
+    """Holds the per-query targets that matching assigned, with axes (N or 1, B, Q)."""
 
     labels: Tensor  # unknown for a query with no target, or with a pseudo-box
     boxes: Tensor

@@ -48,7 +48,7 @@ class IOD(C4):
 
     @property
     def warp_layer(self) -> nn.Parameter:
-        """The weights of the box head's last convolution."""
+        """Returns the weights of the box head's last convolution."""
         block = self.blocks[-1]
         weight: nn.Parameter = getattr(block, "conv3", block.conv2).weight
         return weight

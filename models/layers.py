@@ -38,8 +38,11 @@ def _as_rows(pixels: Tensor, like: Tensor) -> Tensor:
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any = 1, padding: Any = 0
 ) -> Tensor:
-    """Convolves through oneDNN. On one thread PyTorch uses it only for a dilated kernel, and
-    dilating a 1 x 1 kernel changes nothing."""
+    """Convolves through oneDNN.
+
+    On one thread PyTorch uses it only for a dilated kernel, and dilating a 1 x 1 kernel changes
+    nothing.
+    """
     dilated = runs_on_cpu(x) and weight.shape[2:] == (1, 1) and torch.get_num_threads() == 1
     return F.conv2d(x, weight, bias, stride, padding, 1 + dilated)
 
@@ -49,8 +52,10 @@ def _product(pixels: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 
 def by_rows(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """Applies a row-wise function to (B, N, C) tensors. A CPU does a chunk of rows at a time, so
-    that the activations stay in its cache."""
+    """Applies a row-wise function to (B, N, C) tensors.
+
+    A CPU does a chunk of rows at a time, so that the activations stay in its cache.
+    """
     images, rows = tensors[0].shape[:2]
     if not runs_on_cpu(tensors[0]) or images * rows < 2 * ROWS_AT_ONCE:
         return function(*tensors)

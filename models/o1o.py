@@ -1,7 +1,7 @@
 """O1O (Yavuz and Güney, ACCV 2024): a superclass head, and the unknown as the odd one out.
 
   Eq. 1 and 2   `odd_one_out`: the recalibrated class probabilities, and the unknown score
-  Eq. 3         `ordinary_losses`: the training loss
+  Eq. 3         `ordinary_losses`: the loss of the matching (not denoising) queries
   τ             `fit_threshold`, which `scores` applies
 
 The paper's other half, geometric pseudo-labels, is a stage before training: see
@@ -22,13 +22,16 @@ from models.layers import classifier
 from models.transformer import clones
 from util.structures import ClassSplit
 
-KNOWN_SHARE = 0.95  # of known objects, which the threshold treats as known
+KNOWN_SHARE = 0.95  # τ is the unknown score that this share of known objects stay under
 
 
 class O1O(DeformableDETR):
     unknown_weight: ClassVar[float] = 0.0  # unknown is not learnt: it is what is left over
     method_scorings: ClassVar[tuple[Scoring, ...]] = (
-        *("paper", "sum", "max_class", "max_superclass"),  # the paper's Table 2
+        "paper",  # this and the next three are the paper's Table 2
+        "sum",
+        "max_class",
+        "max_superclass",
         "sigmoid",  # what the release reports during training
     )
     superclass_of: Tensor
@@ -61,7 +64,8 @@ class O1O(DeformableDETR):
             L = L_bbox + L_giou + L_cls + L_sup
                 "l1"     "giou"   "class" "superclass"
 
-        A pseudo-box trains the two box terms, and is no known class or superclass.
+        `goals` are the per-query targets. A pseudo-box trains the two box terms, and is no known
+        class or superclass.
         """
         detr = super().ordinary_losses(outputs, goals)  # L_bbox, L_giou and L_cls
         l_sup = self.superclass_loss(outputs["superclass"], goals, self.superclass_weights)

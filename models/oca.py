@@ -80,7 +80,7 @@ class OCA(C4):
 
     @property
     def transferring(self) -> bool:
-        """Whether the classifier is made from stage 2's frozen one, by weight transfer."""
+        """Tells whether the classifier is made from stage 2's frozen one, by weight transfer."""
         return self.stage == 3 and self.vocabulary.rkd and self.vocabulary.weight_transfer
 
     def set_stage(self, stage: int) -> None:

@@ -8,7 +8,7 @@ from util.config import require_at_least_zero, require_fraction, require_positiv
 from util.structures import CLIP
 
 OodMethod = Literal["sr_vae", "vos", "plain", "generalized_odin", "csi", "gan"]
-# The scores that need no training. `--method plain` reports all of them, in this order.
+# The scores that need no training, from models/ood_scores.py. `--method plain` reports them all.
 PostHocName = Literal["msp", "odin", "mahalanobis", "gram", "energy", "safe", "distance"]
 OodScore = Literal["sr_vae", "vos", "generalized_odin", "csi", "gan", PostHocName]
 POST_HOC_SCORES: tuple[PostHocName, ...] = get_args(PostHocName)

@@ -27,11 +27,15 @@ SAFE_EPOCHS, SAFE_BATCH = 5, 128
 
 
 class PostHocScore(CpuStateModule):
-    """Scores detections. Its buffers, and what `cpu_state` names, are saved with the detector."""
+    """Scores a trained detector's detections.
+
+    Its buffers are saved with the detector. So are the attributes that `cpu_state` names, which
+    stay on the CPU.
+    """
 
     @property
     def fitted(self) -> bool:
-        """Whether it has the statistics that it needs. If not, its row reads as undefined."""
+        """Tells whether the score has its statistics. If not, its row reads as undefined."""
         return True
 
     def score(self, detections: RoIDetections) -> Tensor:

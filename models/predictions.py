@@ -9,7 +9,7 @@ from util.batch import Batch
 
 
 class Predictions(NamedTuple):
-    """A batch's N detections, image by image and best first, before any display threshold."""
+    """Holds a batch's N detections, image by image and best first, before any threshold."""
 
     images: Tensor  # (N,), the index in the batch
     boxes: Tensor  # (N, 4), corners as fractions of the image
@@ -19,7 +19,7 @@ class Predictions(NamedTuple):
 
 
 class DisplayThresholds(NamedTuple):
-    """The lowest scores that are shown by default, and the limit on unknowns in one image."""
+    """Holds the lowest scores that are shown by default, and the most unknowns in one image."""
 
     known: float
     unknown: float
@@ -27,7 +27,7 @@ class DisplayThresholds(NamedTuple):
 
 
 class DetectionModel(Protocol):
-    """All that `oddspot.load`, `predict.py` and `export.py` ask of a model."""
+    """Describes all that `oddspot.load`, `predict.py` and `export.py` ask of a model."""
 
     @property
     def backbone(self) -> Backbone:

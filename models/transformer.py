@@ -217,9 +217,8 @@ class Encoder(nn.Module):
             cells = torch.ones_like(image[0])
             cells = torch.stack([cells.cumsum(1), cells.cumsum(0)], -1).flatten(0, 1) - 0.5
             centres.append(cells / (levels.valid_ratios[:, None, index] * levels.sizes[index]))
-        return torch.cat(embeddings, 1), torch.cat(centres, 1)[:, :, None] * levels.valid_ratios[
-            :, None
-        ]
+        reference_points = torch.cat(centres, 1)[:, :, None] * levels.valid_ratios[:, None]
+        return torch.cat(embeddings, 1), reference_points
 
 
 def _box_head(width: int) -> MLP:

@@ -124,7 +124,7 @@ class TwoStage(CpuStateModule):
 
     @property
     def known(self) -> int:
-        """The number of classes that it can detect."""
+        """Returns the number of classes that the model can detect."""
         return self.classes
 
     @property
@@ -308,7 +308,7 @@ class TwoStage(CpuStateModule):
 
     @property
     def scorings(self) -> tuple[OodScore, ...]:
-        """The OOD scores that can be computed, with the default first. iOD and OCA have none."""
+        """Returns the OOD scores that can be computed, the default first. iOD and OCA have none."""
         return ()
 
     def compute_score(self, detections: RoIDetections, name: OodScore) -> Tensor:

@@ -21,7 +21,7 @@ HELP_FLAGS = {"-h", "--help", "--help-all"}
 
 
 class Reading(NamedTuple):
-    """This is what one program makes of the flags."""
+    """Holds what one program makes of the flags."""
 
     program: str
     has_unknown_flags: bool

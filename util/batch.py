@@ -44,7 +44,7 @@ class Batch(NamedTuple):
 
 
 class Step(NamedTuple):
-    """This tells a method how far its stage has come."""
+    """Tells a method how far its stage has come."""
 
     number: int = 0
     progress: float = 0.0  # the share of its steps that are done

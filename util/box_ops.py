@@ -24,10 +24,8 @@ def giou(first: Tensor, second: Tensor) -> Tensor:
     def area(sides: Tensor) -> Tensor:
         return sides[..., 0] * sides[..., 1]
 
-    (low1, high1), (low2, high2) = (
-        box_cxcywh_to_xyxy(first).chunk(2, -1),
-        box_cxcywh_to_xyxy(second).chunk(2, -1),
-    )
+    low1, high1 = box_cxcywh_to_xyxy(first).chunk(2, -1)
+    low2, high2 = box_cxcywh_to_xyxy(second).chunk(2, -1)
     shared = area((torch.minimum(high1, high2) - torch.maximum(low1, low2)).clamp(min=0))
     union = area(first[..., 2:]) + area(second[..., 2:]) - shared
     hull = area(torch.maximum(high1, high2) - torch.minimum(low1, low2))

@@ -35,8 +35,10 @@ def ioa(parts: Array, wholes: Array) -> Array:
 def overlapping_pairs(
     boxes: Array, keys: Array, objects: Array, object_keys: Array, inclusive: bool = False
 ) -> tuple[Array, Array, Array]:
-    """Returns the box, the object and the IoU of each pair that shares a key and overlaps by at
-    least 0.5, in order of box and then of object."""
+    """Returns the box, the object and the IoU of each pair that shares a key and has IoU >= 0.5.
+
+    The pairs are in order of box and then of object.
+    """
     by_key = np.argsort(object_keys, kind="stable")
     first, end = (np.searchsorted(object_keys[by_key], keys, side) for side in ("left", "right"))
     pairs, chunks = [], max(1, int((end - first).sum()) // PAIRS_AT_ONCE)

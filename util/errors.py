@@ -13,7 +13,7 @@ from util.console import tolerant_console
 
 
 class UserError(Exception):
-    """The input is bad. The message is one line that names the cause and the fix."""
+    """Reports bad input, in one line that names the cause and the fix."""
 
 
 def first_line(error: BaseException) -> str:

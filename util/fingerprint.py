@@ -37,7 +37,7 @@ UNREADABLE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)  # cu
 
 
 class Link(NamedTuple):
-    """Two images that are copies or near copies, by their places in the lists that were given."""
+    """Names two images that are copies or near copies, by their indices in the given lists."""
 
     first: int
     second: int
@@ -52,15 +52,20 @@ def content_digests(paths: Sequence[Path]) -> list[str]:
 
 
 def find_copies(paths: Sequence[Path], originals: Sequence[Path]) -> dict[Path, Path]:
-    """Returns the original of each image in `paths` that is the same photograph as one of
-    `originals`: the same file, or one that was encoded again, resized or augmented."""
+    """Returns the original of each image in `paths` that copies one of `originals`.
+
+    A copy is the same file, or the same photograph encoded again, resized or augmented.
+    """
     links = link_images(paths, originals)
     return {paths[link.first]: originals[link.second] for link in reversed(links) if link.is_copy}
 
 
 def link_images(paths: Sequence[Path], originals: Sequence[Path] | None = None) -> list[Link]:
-    """Returns links from `paths` to their copies and near copies among `originals`, or else among
-    themselves, the closest first. An image with many such copies is linked to a few of them."""
+    """Returns links from `paths` to their copies and near copies, the closest first.
+
+    Those are sought among `originals`, or else among `paths`. An image with many of them is linked
+    to a few.
+    """
     everything = [*paths, *(originals or ())]
     if len(everything) < 2 or not paths or (originals is not None and not originals):
         return []

@@ -26,7 +26,7 @@ warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
 class Frame(NamedTuple):
-    """One image of a file."""
+    """Holds one image of a file."""
 
     image: Image.Image  # upright RGB
     number: int | None = None  # from 0; None if the file holds no other

@@ -80,12 +80,12 @@ def match_within(thumbnails: Array) -> list[Match]:
 
 def is_same_photograph(first: Array, second: Array, affine: Array) -> bool:
     """Tells whether two (S, S, 3) images that `affine` aligns agree in every window."""
-    grey = first.mean(-1), second.mean(-1)
-    errors = _window_errors(*grey, affine)
+    first_grey, second_grey = first.mean(-1), second.mean(-1)
+    errors = _window_errors(first_grey, second_grey, affine)
     is_warped = _warp_size(affine) >= MIN_WARP
     if not errors.size or errors.min(0).max() > (MAX_ERROR if is_warped else MAX_UNWARPED_ERROR):
         return False
-    if _shared_texture(*grey, affine) >= MIN_TEXTURE:
+    if _shared_texture(first_grey, second_grey, affine) >= MIN_TEXTURE:
         # A cropped copy has another scale. A mere shift is a camera that has moved.
         keeps_scale = _warp_size(affine) < 2 * MAX_OFFSET
         return not (keeps_scale and np.abs(affine[2, :2]).max() > MAX_OFFSET)
@@ -108,20 +108,24 @@ def _match(
 ) -> list[Match]:
     """Returns near copies among `rows` whose `owners` differ. It skips and extends `compared`."""
 
-    def numbered(pairs: Iterable[Sequence[int]]) -> set[tuple[int, int]]:
+    def as_rows(pairs: Iterable[Sequence[int]]) -> set[tuple[int, int]]:
         return {(int(rows[min(pair)]), int(rows[max(pair)])) for pair in pairs}
 
-    voted = numbered(_voted_pairs([keypoints[row] for row in rows], owners))
+    voted = as_rows(_voted_pairs([keypoints[row] for row in rows], owners))
     descriptors = np.array([_global_descriptor(thumbnails[row]) for row in rows])
-    candidates = (voted | numbered(_neighbours(descriptors, owners).tolist())) - compared
+    candidates = (voted | as_rows(_neighbours(descriptors, owners).tolist())) - compared
     compared |= candidates
     matches = []
     for first, second in progress(sorted(candidates), "near copies", delay=2):
-        images = thumbnails[first], thumbnails[second]
-        maps = [_best_dihedral(*images)]
+        image, other = thumbnails[first], thumbnails[second]
+        affines = [_best_dihedral(image, other)]
         if (first, second) in voted:
-            maps.append(estimate_affine(keypoints[first], keypoints[second]))
-        found = [Match(first, second, _error(*images, m), m) for m in maps if m is not None]
+            affines.append(estimate_affine(keypoints[first], keypoints[second]))
+        found = [
+            Match(first, second, _error(image, other, affine), affine)
+            for affine in affines
+            if affine is not None
+        ]
         if found and (best := min(found, key=lambda match: match.error)).error <= MAX_ERROR:
             matches.append(best)
     return matches
@@ -211,8 +215,10 @@ def _error(first: Array, second: Array, affine: Array) -> float:
 
 
 def _shared_texture(first: Array, second: Array, affine: Array) -> float:
-    """Returns the share of the overlap in which the fine detail of two images agrees, less the
-    share in which it disagrees. Flat parts count for neither."""
+    """Returns the share of two images' overlap whose fine detail agrees, less that which differs.
+
+    Flat parts count for neither.
+    """
     aligned = first, _warp(second, affine)
     first, second = (blur(image, FINE) - blur(image, 2 * FINE) for image in aligned)
     overlap = (np.abs(_points(len(first)) @ affine)[..., :2] < 0.5).all(-1)
@@ -243,8 +249,10 @@ def _warp(image: Array, affine: Array) -> Array:
 
 
 def _window_errors(first: Array, second: Array, affine: Array) -> Array:
-    """Returns each window's relative squared error at each shift, as (shifts, windows). There are
-    no windows if the images overlap too little."""
+    """Returns each window's relative squared error at each shift, as (shifts, windows).
+
+    There are no windows if the images overlap too little.
+    """
     side = len(first)
     valid = np.ones((side, side), np.float32)
     if not _is_dihedral(affine):

@@ -24,9 +24,19 @@ Claims = dict[str, list[str]]  # each owner's names, which may hold wildcards
 ORIGINS = {"run": "belongs to a run", "predictions": "belongs to predict.py's results"}
 
 UNMARKED_RUN_NAMES = (  # of version 0.1
-    *("config.json", "checkpoint.pt", "stages", "stage[12]", "tensorboard"),
-    *("exemplars.txt", "pseudo_labels.json", "class_vectors.npz"),
-    *("metrics.json", "detections.json", "detections-*.json", "figures", "eval-????????"),
+    "config.json",
+    "checkpoint.pt",
+    "stages",
+    "stage[12]",
+    "tensorboard",
+    "exemplars.txt",
+    "pseudo_labels.json",
+    "class_vectors.npz",
+    "metrics.json",
+    "detections.json",
+    "detections-*.json",
+    "figures",
+    "eval-????????",
 )
 RUN_NAMES = (*UNMARKED_RUN_NAMES, "exemplars")
 TABLE_SUFFIXES = (".md", ".csv", ".tex")

@@ -45,7 +45,7 @@ def name_key(name: str) -> str:
 
 @dataclass(frozen=True)
 class ClassSplit:
-    """A benchmark's classes in order of introduction. Unknown is the index after the last."""
+    """Lists a benchmark's classes in order of introduction. Unknown is the index after the last."""
 
     names: tuple[str, ...]
     superclasses: tuple[str, ...]  # each class's superclass, by name
@@ -148,7 +148,7 @@ class ClassSplit:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """One image and its objects, without the pixels."""
+    """Describes one image and its objects, without the pixels."""
 
     id: str
     path: Path
@@ -159,8 +159,9 @@ class Sample:
     source: str = ""
 
     def select(self, keep: Array | slice) -> Self:
-        objects = self.boxes[keep], self.labels[keep], self.difficult[keep]
-        return type(self)(self.id, self.path, self.size, *objects, self.source)  # `replace` is slow
+        boxes, labels, difficult = self.boxes[keep], self.labels[keep], self.difficult[keep]
+        # `replace` would be slow.
+        return type(self)(self.id, self.path, self.size, boxes, labels, difficult, self.source)
 
     def joined(self, other: "Sample") -> Self:
         """Returns the sample with the other's objects appended."""
@@ -225,7 +226,7 @@ def annotation_digest(samples: Iterable[Sample]) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Detections:
-    """What a detector found in one image, best first."""
+    """Holds what a detector found in one image, best first."""
 
     boxes: Array  # (N, 4)
     scores: Array  # (N,)
@@ -254,7 +255,7 @@ class Detections:
 
 @dataclass(frozen=True, slots=True)
 class OodDetections(Detections):
-    """Detections, with the values that decide whether each is in distribution."""
+    """Holds detections, with the values that decide whether each is in distribution."""
 
     confidence: Array  # (N,), the highest probability that its RoI gave to any class
     ood_scores: dict[str, Array]  # (N,) each; higher is more in-distribution
@@ -266,7 +267,7 @@ class OodDetections(Detections):
 
 
 class FileIds(NamedTuple):
-    """What the ids of a dataset's COCO file stand for. They are text, even where it has numbers."""
+    """Holds what the ids of a dataset's COCO file stand for. Even its numbers are text here."""
 
     images: dict[str, str | None]  # the sample's id, or None for an image that is missing
     categories: dict[str, str]  # the class's name

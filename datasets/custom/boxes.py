@@ -34,8 +34,10 @@ TO_CORNERS: dict[str, Callable[[Array], Array]] = {
 
 
 def refuse_misread_boxes(samples: list[Sample], convention: str, source: Path) -> None:
-    """Raises if boxes that were read as `convention`, XYWH or CENTRES, often leave their images,
-    while all of them would fit if their numbers meant something else."""
+    """Raises if the boxes seem to follow another convention than `convention`, XYWH or CENTRES.
+
+    They do if they often leave their images, while all would fit under the other convention.
+    """
     boxes, limits = _stacked(samples)
     outside = _leave_image(boxes, limits, 2 * ROUNDING)
     if len(np.unique(boxes[outside], axis=0)) < max(MIN_EVIDENCE, MIN_OUTSIDE_SHARE * len(boxes)):
@@ -83,11 +85,11 @@ def mend_boxes(samples: list[Sample], report: InputReport) -> list[Sample]:
     for what, is_faulty in faults.items():
         if is_faulty.any():
             report.add(what, samples[image_of[is_faulty.argmax()]].path, int(is_faulty.sum()))
-    mended = list(samples)
+    cleaned = list(samples)
     for row in np.unique(image_of[~is_kept | (clipped != boxes).any(1)]).tolist():
         rows = slice(*np.searchsorted(image_of, [row, row + 1]))
-        mended[row] = replace(samples[row], boxes=clipped[rows]).select(is_kept[rows])
-    return mended
+        cleaned[row] = replace(samples[row], boxes=clipped[rows]).select(is_kept[rows])
+    return cleaned
 
 
 def _stacked(samples: list[Sample]) -> tuple[Array, Array]:

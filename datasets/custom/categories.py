@@ -12,7 +12,7 @@ from util.structures import UNGROUPED, UNKNOWN, ClassSplit, name_key, name_spell
 
 
 class CategoryIndex:
-    """The classes met so far. Each keeps the spelling, id and supercategory that came first."""
+    """Lists the classes met so far. Each keeps its first spelling, id and supercategory."""
 
     def __init__(self, report: InputReport) -> None:
         self.report = report

@@ -31,8 +31,9 @@ Splits = dict[str, list[Sample]]
 
 
 class CustomDataset:
-    """Reads the dataset at `path`. `classes` has the planned tasks first and then, as one more,
-    whatever they do not name.
+    """Reads the user's dataset at `path`.
+
+    `classes` has the planned tasks first and then, as one more, whatever they do not name.
 
     A dataset without a test or val split gets one: a fifth of its images if `needs_test`, or all of
     them if `test_only`, in which case it needs no training split. `split_off_test` explains

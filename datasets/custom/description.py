@@ -22,7 +22,7 @@ MAX_YAML_BYTES = 10**6
 
 @dataclass
 class Description:
-    """Where a dataset keeps its splits, and what it says of its classes."""
+    """Holds where a dataset keeps its splits, and what it says of its classes."""
 
     splits: dict[str, list[Path]]  # annotation files, lists, folders or images
     tasks: list[list[str]] = field(default_factory=list)
@@ -98,8 +98,10 @@ def _texts(file: Path, key: str, value: Any) -> list[str]:
 
 
 def _refuse_typo(file: Path, key: str, content: dict[str, Any], missing: set[str]) -> None:
-    """Raises if a key resembles a missing one and its value suits that one. Other programs add
-    keys such as `task: detect`, which are no typos."""
+    """Raises if a key resembles a missing one and its value suits that one.
+
+    Other programs add keys such as `task: detect`, which are no typos.
+    """
     value = content[key]
     for meant in get_close_matches(key, missing):
         if meant in (*SPLIT_NAMES, "path") and isinstance(value, str):
@@ -123,8 +125,11 @@ def _class_names(file: Path, names: Any) -> dict[int, str]:
 
 
 def _places(file: Path, written: str, content: dict[str, Any]) -> list[Path]:
-    """Returns where a path may lie, the likeliest first. Roboflow writes ../test/images for a
-    folder beside its file, and its Python package puts the export's name first."""
+    """Returns where a path may lie, the likeliest first.
+
+    Roboflow writes ../test/images for a folder beside its file, and its Python package puts the
+    export's name first.
+    """
     path = Path(written.replace("\\", "/"))
     roots = [file.parent / root for root in _texts(file, "path", content.get("path", []))]
     places = [root / path for root in (*roots, file.parent)]

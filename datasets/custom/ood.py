@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from datasets.benchmark import is_custom, is_synthetic
+from datasets.benchmark import is_synthetic
 from datasets.custom.dataset import CUSTOM_IDENTITY, CustomDataset
 from datasets.custom.splits import hold_out
 from datasets.ood import (
@@ -19,7 +19,10 @@ from util.structures import ClassSplit, Sample, relabelled
 
 
 class CustomOodBenchmark(OodBenchmark):
-    """With `learned`, a trained detector's classes, the dataset is opened for testing alone."""
+    """Reads a user's dataset under the OOD protocol.
+
+    With `learned`, a trained detector's classes, the dataset is opened for testing alone.
+    """
 
     def __init__(
         self, config: OodDataConfig, downloading: bool = False, learned: ClassSplit | None = None
@@ -87,9 +90,12 @@ class CustomOodBenchmark(OodBenchmark):
 def open_ood_benchmark(
     config: OodDataConfig, downloading: bool = False, learned: ClassSplit | None = None
 ) -> OodBenchmark:
-    """Opens `config.benchmark`. Given a trained detector's classes as `learned`, a user's dataset
-    needs no training split, and one that has no splits is all test images."""
-    if is_custom(config.benchmark):
+    """Opens `config.benchmark` under the OOD protocol.
+
+    Given a trained detector's classes as `learned`, a user's dataset needs no training split, and
+    one that has no splits is all test images.
+    """
+    if config.is_custom:
         return CustomOodBenchmark(config, downloading, learned)
     if is_synthetic(config.benchmark):
         return ScenesOodBenchmark(config, downloading)

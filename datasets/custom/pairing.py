@@ -41,8 +41,11 @@ class ImageFinder:
         return any(image.parent == file.parent for image in images)
 
     def with_subfolders(self, files: list[Path], everywhere: list[Path]) -> list[Path]:
-        """Returns annotation files and, if they lie beside their images, those in the root's
-        subfolders that do so too. A subfolder that is named like a split is not taken."""
+        """Returns the annotation files, with those of the root's subfolders that belong with them.
+
+        They do if both lie beside their images. A subfolder that is named like a split is not
+        taken.
+        """
         if len(everywhere) <= len(files) or not any(map(self.has_image_beside, files)):
             return files
         deeper = [file for file in everywhere if file.parent != files[0].parent]
@@ -50,8 +53,11 @@ class ImageFinder:
         return files + list(filter(self.has_image_beside, deeper))
 
     def image_of(self, file: Path, written: str = "") -> Path | None:
-        """Returns the image of a file's stem: beside it, at the path `written` in it, in a folder
-        named like the file's, or else in the nearest folder of images."""
+        """Returns the image that has an annotation file's stem.
+
+        It is sought beside the file, at the path `written` in it, in a folder named like the
+        file's, and then in the nearest folder of images.
+        """
         named = as_on_disk(file.parent / written.replace("\\", "/"))
         if written and not self.has_image_beside(file) and named.is_file():
             images = [Path(os.path.normpath(named))]

@@ -24,7 +24,7 @@ def split_named(name: str) -> str | None:
 
 
 class Listing:
-    """The names in one folder, without hidden ones and without our outputs."""
+    """Holds the names in one folder, without hidden ones and without our outputs."""
 
     def __init__(self, folder: Path) -> None:
         is_listable = folder.is_dir() and os.access(folder, os.R_OK)  # a parent may not be

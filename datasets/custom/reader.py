@@ -34,11 +34,11 @@ RELEASED_PAGE = "Model-labelled unknown objects"  # in the `info` of version 0.1
 
 
 class NoAnnotationsError(UserError):
-    """A source holds nothing that can be read. Only a split that is needed ends the run."""
+    """Says that a source holds nothing readable. Only a split that is needed ends the run."""
 
 
 class CocoIds(NamedTuple):
-    """What the ids of one COCO file stand for."""
+    """Holds what the ids of one COCO file stand for."""
 
     images: dict[str, Path]
     categories: dict[str, str]

@@ -33,8 +33,11 @@ def without_copies(
     missing: Collection[Path] = (),
     strict: bool = False,
 ) -> list[Sample]:
-    """Returns a given split without the training images and their copies. Near copies are only
-    counted, since the split is the user's, unless `strict`. `missing` files cannot be compared."""
+    """Returns a given split without the training images and their copies.
+
+    Near copies are only counted, since the split is the user's, unless `strict`. `missing` files
+    cannot be compared.
+    """
     trained_ids = {sample.id for sample in trained}
     kept = {sample.id: sample for sample in samples if sample.id not in trained_ids}
     if repeated := [sample.path for sample in samples if sample.id in trained_ids]:
@@ -84,8 +87,10 @@ def hold_out(
     keep_classes: bool = False,
     missing: Collection[Path] = (),
 ) -> list[Sample]:
-    """Returns about `count` of the samples, chosen as if at random but by id, each with its near
-    copies. With `keep_classes`, a class's last image stays behind, unless every image is one."""
+    """Returns about `count` samples, chosen as if at random but by id, each with its near copies.
+
+    With `keep_classes`, a class's last image stays behind, unless every image is one.
+    """
     shuffled = sorted(samples, key=lambda sample: digest([salt + sample.id]))
     pairs = _near_copies([sample for sample in samples if sample.path not in missing])
     # If no split keeps the groups whole, large ones are cut where their images differ most.
@@ -111,8 +116,11 @@ def hold_out(
 
 
 def _has_same_objects(copy: Sample, original: Sample, link: Link) -> bool:
-    """Tells whether a supposed copy has the original's boxes. Two photographs of a fixed scene may
-    differ only in objects that are too small for the pixels to show it."""
+    """Tells whether a supposed copy has the original's boxes.
+
+    Two photographs of a fixed scene may differ only in objects that are too small for the pixels to
+    show it.
+    """
     if link.affine is None:  # the files are equal
         return True
     if len(original.labels) and not len(copy.labels):

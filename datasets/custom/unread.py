@@ -49,8 +49,10 @@ def other_format(file: Path) -> str | None:
 def why_no_annotations(
     source: Path, images: list[Path], files: list[Path], unread: Collection[Path]
 ) -> str:
-    """Returns the likeliest reason why a source with these images and files has no annotations,
-    and the fix. `unread` are the whole dataset's files that nothing has used so far."""
+    """Returns the likeliest reason why a source has no annotations, and the fix.
+
+    `unread` are the whole dataset's files that nothing has used so far.
+    """
     if images:
         expected = label_folders(images[0].parent)[0]
         names = {f"{image.stem}.txt" for image in images}

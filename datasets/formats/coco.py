@@ -22,7 +22,7 @@ CACHED_FROM = 30_000_000  # bytes: a smaller file parses in a moment
 
 
 class Columns(NamedTuple):
-    """A COCO file as arrays. Ids are text, since files write them as numbers and as strings."""
+    """Holds a COCO file as arrays. Ids are text, since files write them as numbers or strings."""
 
     image_ids: Array  # (images,)
     files: Array  # (images,)

@@ -94,8 +94,10 @@ def _render_split(split: str, shapes: Sequence[str], count: int) -> list[dict[st
 def read_scenes(
     split: str, count: int | None = None, shapes: Sequence[str] = (), classes: ClassSplit = CLASSES
 ) -> list[Sample]:
-    """Returns the split's first `count` images, with every object of all four tasks. With `shapes`
-    they are other images, which show those classes alone and have no maps."""
+    """Returns the split's first `count` images, with every object of all four tasks.
+
+    With `shapes` they are other images, which show those classes alone and have no maps.
+    """
     size = (IMAGES_OF_SOME_SHAPES if shapes else IMAGES)[split]
     count = min(count or size, size)
     if shapes:

@@ -14,7 +14,10 @@ Vector = tuple[float, float, float]
 
 @dataclass(frozen=True)
 class Part:
-    """The points p with n·p <= d for each plane (n, d), and Σ scale·(p - centre)² <= limit."""
+    """Describes a convex piece of a solid.
+
+    Its points p have n·p <= d for each plane (n, d), and Σ scale·(p - centre)² <= limit.
+    """
 
     planes: Array = field(default_factory=lambda: np.zeros((0, 4)))
     scale: Vector | None = None

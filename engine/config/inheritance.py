@@ -26,7 +26,7 @@ SUPERSEDES = {
 
 
 class Start(Protocol[C_co]):
-    """This is the part of a checkpoint that settings depend on. It needs no torch."""
+    """Describes the part of a checkpoint that settings depend on. It needs no torch."""
 
     @property
     def config(self) -> C_co: ...

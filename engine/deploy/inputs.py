@@ -27,7 +27,7 @@ MAX_MISSES = 200
 
 
 class Input(NamedTuple):
-    """One file to detect objects in."""
+    """Describes one file to detect objects in."""
 
     id: str
     name: str  # its path from the folder that holds all inputs

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class Result(NamedTuple):
-    """One image or frame, with what was found in it."""
+    """Holds one image or frame, with what was found in it."""
 
     source: Input
     frame: Frame
@@ -55,7 +55,7 @@ class Result(NamedTuple):
 
 
 class OpenVideo(NamedTuple):
-    """The drawn video that is being written."""
+    """Holds the drawn video that is being written."""
 
     source: Input
     write: Callable[[Image.Image, float], None]

@@ -22,7 +22,7 @@ from util.structures import UNKNOWN, ClassSplit, name_key
 
 
 class Restored(NamedTuple):
-    """A model with its weights, its classes, and the scoring that it will use."""
+    """Holds a model with its weights, its classes, and the scoring that it will use."""
 
     model: DeformableDETR | TwoStage
     classes: ClassSplit

@@ -26,7 +26,7 @@ NO_CONTENT = dict.fromkeys(["images", "crops", "groups", "ungrouped", "hidden", 
 
 @dataclass(order=True)
 class Candidate:
-    """An image that may reach the page. The one with the better unknown object is the greater."""
+    """Holds an image that may reach the page. Candidates compare by their best unknown object."""
 
     priority: tuple[bool, float]  # whether that object is displayed, and its score
     number: int

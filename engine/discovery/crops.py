@@ -18,7 +18,7 @@ MAX_UNKNOWNS, MAX_SUSPECTS = 6000, 600  # they bound the page's size
 
 @dataclass(frozen=True)
 class Crops:
-    """A table with one row for each box."""
+    """Holds detections as a table, with one row for each box."""
 
     images: Array  # (N,), the number of each box's image
     boxes: Array  # (N, 4)

@@ -13,8 +13,22 @@ PAGE, GROUPS = "discover.html", "discovered.json"
 SOURCES = Path(__file__).with_name("web")
 # They are joined into one module, in this order.
 SCRIPTS = (
-    *("data", "state", "storage", "lists", "similarity", "coco", "actions"),
-    *("dom", "sidebar", "grid", "viewer", "editing", "toolbar", "saving", "keys", "main"),
+    "data",
+    "state",
+    "storage",
+    "lists",
+    "similarity",
+    "coco",
+    "actions",
+    "dom",
+    "sidebar",
+    "grid",
+    "viewer",
+    "editing",
+    "toolbar",
+    "saving",
+    "keys",
+    "main",
 )
 
 

@@ -47,7 +47,10 @@ def _measure(sets: ImageSets, run: Run[OodConfig], result: tuple[TwoStage, Detec
     metrics = evaluate_ood(test, ood, mixed, gammas)
 
     figures = run.folder / "figures"
-    drawn = {"id-test": test, **({"mixed": mixed} if mixed else {}), **ood}
+    drawn = {"id-test": test}
+    if mixed:
+        drawn["mixed"] = mixed
+    drawn |= ood
     grids = {
         name: draw_examples(figures / f"detections-{name}.png", model, detected, DRAWN_IMAGES)
         for name, detected in drawn.items()

@@ -20,7 +20,10 @@ from util.structures import Sample
 
 
 def fit_scores(run: Run[OodConfig], model: FasterRCNN, samples: list[Sample]) -> None:
-    """Fits each of the model's post-hoc scores that needs it. θ must be fitted first."""
+    """Fits each of the model's post-hoc scores that needs it.
+
+    They see the detections that reach the confidence threshold θ, which must be fitted first.
+    """
     config, scores = run.config.baselines, model.post_hoc_scores.values()
     subset = deterministic_subset(samples, config.fit_images or len(samples), "fit")
     if fitted_scores := [score for score in scores if isinstance(score, FittedScore)]:

@@ -3,10 +3,8 @@
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
-from datasets.benchmark import benchmark_name, is_custom
 from datasets.custom.ood import open_ood_benchmark
 from datasets.ood import ImageSet, OodBenchmark, OodDataConfig
 from engine.checkpoint import Checkpoint
@@ -27,7 +25,8 @@ class ImageSets(NamedTuple):
     is_partial: bool
 
     def all(self) -> list[ImageSet]:
-        return [self.test, *self.ood.values(), *([self.mixed] if self.mixed else [])]
+        sets = [self.test, *self.ood.values()]
+        return [*sets, self.mixed] if self.mixed else sets
 
     def distinct_samples(self) -> list[Sample]:
         """Returns each image once, though the mixed set shares images with the others."""
@@ -48,7 +47,7 @@ def read_image_sets(
     )
     for images in sets.all():
         check_images(images.samples)
-    if checkpoint and is_custom(benchmark.config.benchmark):
+    if checkpoint and benchmark.config.is_custom:
         sets = _without_trained(sets, checkpoint, benchmark.config.benchmark)
     id_images = training + sets.test.samples
     id_digests = {*image_digests(id_images), *(checkpoint.trained_images if checkpoint else ())}
@@ -73,13 +72,9 @@ def read_for_evaluation(
 
     A custom dataset without splits is all test images, unless it is the run's, and unchanged.
     """
-    if is_custom(data.benchmark) and not Path(str(data.benchmark)).exists():
-        raise UserError(
-            f"the run's dataset, {benchmark_name(data.benchmark)}, is not where it was; pass its "
-            "path, or another set, as --benchmark"
-        )
+    data.require_present()
     learned = None
-    if is_custom(data.benchmark) and not _is_training_dataset(data, checkpoint):
+    if data.is_custom and not _is_training_dataset(data, checkpoint):
         learned = checkpoint.classes
     benchmark = open_ood_benchmark(data, downloading, learned)
     if checkpoint.classes.names != benchmark.classes.names:
@@ -141,7 +136,7 @@ def _without_id_images(
     pairs = zip(samples, image_digests(samples), strict=True)
     copies = {sample.path for sample, digest in pairs if digest in id_digests}
     # Finding edited copies decodes every image, so a protocol's usual sets are spared it.
-    if config.ood_sets and (is_custom(config.benchmark) or name not in BUILT_IN_SETS):
+    if config.ood_sets and (config.is_custom or name not in BUILT_IN_SETS):
         copies |= copies_among(samples, [sample.path for sample in id_images]).keys()
     kept = []
     for sample in samples:

@@ -148,8 +148,8 @@ class OcaInputs:
         names = self.benchmark.classes.names
         if self.config.class_vectors:
             given = read_class_vectors(Path(self.config.class_vectors), names)
-            is_ours = given.encoder == _without_folder(self.config.encoder)
-            return given._replace(encoder=self.config.encoder) if is_ours else given
+            is_same_encoder = given.encoder == _without_folder(self.config.encoder)
+            return given._replace(encoder=self.config.encoder) if is_same_encoder else given
         vectors = broadcast(self.encoder.classes(names))
         return ClassVectors(list(names), vectors, self.config.encoder)
 

@@ -1,7 +1,7 @@
 """`main_ood.py --eval`: evaluating finished runs, and printing the paper's tables of them."""
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,16 +14,15 @@ from engine.config.ood import EVALUATION_FLAGS, OodConfig
 from engine.ood.evaluate import evaluate_run
 from engine.ood.evaluate_stage import evaluate_stage
 from engine.ood.image_sets import ImageSets, read_for_evaluation
-from engine.run import Run
+from engine.run import Run, report_tables
 from engine.run_folder import Record, is_writable, locked, reserve
 from engine.runtime import Runtime
 from evaluation.ood_figures import compare_runs
 from evaluation.ood_tables import Rows, additions_table, ood_caption, ood_notes, protocol_table
 from evaluation.staged_tables import published_table, stage_caption, stage_table
-from evaluation.tables import Table, markdown, show_tables
+from evaluation.tables import markdown
 from util.config import override_sections
 from util.errors import UserError
-from util.outputs import TABLE_SUFFIXES
 from util.process import is_main_process, log
 
 CHANGEABLE_FLAGS = EVALUATION_FLAGS | {"subset", "max_images", "short_side", "long_side"}
@@ -115,16 +114,6 @@ class _Evaluator:
             return evaluate_run(run, checkpoint, self.image_sets[key])
 
 
-def _show(output: Path, tables: Mapping[str, Table], caption: str, notes: list[str]) -> None:
-    """Prints the tables, and writes them into `output` unless that is read-only."""
-    if is_writable(output):
-        reserve(output, [name + suffix for name in tables for suffix in TABLE_SUFFIXES])
-        show_tables(output, tables, caption, notes)
-    else:
-        notes = [*notes, f"{output} is read-only, so the tables are not written"]
-        log("\n\n".join(["", caption, *map(markdown, tables.values()), "\n".join(notes)]))
-
-
 def _rows(evaluations: Sequence[Evaluation]) -> Rows:
     rows: dict[str, list[Record]] = {}
     for evaluation in evaluations:
@@ -145,7 +134,7 @@ def _show_ood(evaluations: Sequence[Evaluation], root: Path, output: Path) -> No
         raise _different_images(root)
     rows = _rows(evaluations)
     tables = {"results-ood": protocol_table(rows), "results-ood-additions": additions_table(rows)}
-    _show(output, tables, captions.pop(), ood_notes(rows))
+    report_tables(output, tables, captions.pop(), ood_notes(rows))
     if len(rows) > 1 and is_writable(output):
         reserve(output, ["figures"])
         figures: dict[str, Path] = {}
@@ -165,4 +154,4 @@ def _show_stages(evaluations: Sequence[Evaluation], root: Path, output: Path) ->
     if published := published_table(rows):
         tables[f"{name}-published"] = published
     captions = sorted({stage_caption(record) for record in records})
-    _show(output, tables, "\n".join(captions), [])
+    report_tables(output, tables, "\n".join(captions), [])

@@ -35,7 +35,7 @@ EMBEDDED_IMAGES = 1000  # whose queries are plotted
 
 
 class ImageResult(NamedTuple):
-    """The evaluation keeps this of each image."""
+    """Holds what the evaluation keeps of each image."""
 
     by_scoring: dict[str, Detections]
     queries: Array  # (N, C), the embeddings of those matched to its objects
@@ -206,5 +206,6 @@ def _earlier_detections(
     for earlier in range(1, task):
         path = folder.with_name(f"task{earlier}") / "detections.json"
         with suppress(UserError):  # it is absent, or of a run with other classes
-            (by_task[earlier],), _ = read_detections(path, [sample], classes)
+            detections, _ = read_detections(path, [sample], classes)
+            by_task[earlier] = detections[0]
     return by_task

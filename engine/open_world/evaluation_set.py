@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from datasets.benchmark import benchmark_name, deterministic_subset, is_custom
+from datasets.benchmark import benchmark_name, deterministic_subset
 from datasets.open_world import Benchmark, open_benchmark
 from engine.checkpoint import Checkpoint
 from engine.checks import check_images
@@ -18,7 +18,7 @@ from util.structures import Sample
 
 
 class EvaluationSet(NamedTuple):
-    """These images of a benchmark are scored, with the benchmark's labels."""
+    """Holds the images of a benchmark that are scored, with the benchmark's labels."""
 
     benchmark: Benchmark
     samples: list[Sample]
@@ -32,8 +32,7 @@ def open_for_evaluation(
 
     A custom dataset without splits is all test images, unless it is the run's, and unchanged.
     """
-    if _is_gone(config):
-        raise UserError(f"{_where_it_was(config)}; pass its path, or another set, as --benchmark")
+    config.data.require_present()
     return _open(config, checkpoint, downloading, keep_split_if=all)
 
 
@@ -44,8 +43,11 @@ def open_for_teaching(
 
     A custom dataset keeps its training split if the run uses any of it, so that the lesson may too.
     """
-    if _is_gone(config):
-        log(f"{_where_it_was(config)}, so the result is not scored; --benchmark names a test set")
+    if config.data.is_missing:
+        log(
+            f"the run's dataset, {benchmark_name(config.data.benchmark)}, is not where it was, so "
+            "the result is not scored; --benchmark names a test set"
+        )
         return None
     if str(lesson.resolve()) == config.data.benchmark:
         return open_benchmark(config.data, downloading)
@@ -61,7 +63,7 @@ def evaluation_set(
         listed, checkpoints = benchmark.train(min(task, benchmark.tasks)), []
     else:
         listed = benchmark.test(settings.eval_on, repeats=settings.test_list == "repeats")
-    if not is_custom(config.data.benchmark):  # a published list stands, unless a lesson got into it
+    if not config.data.is_custom:  # a published list stands, unless a lesson got into it
         checkpoints = [
             checkpoint for checkpoint in checkpoints if "taught" in checkpoint.provenance
         ]
@@ -91,7 +93,7 @@ def _open(
     keep_split_if: Callable[[list[bool]], bool],
 ) -> Benchmark:
     """Opens a dataset as for training if `all` or `any` of its training split was trained on."""
-    if not is_custom(config.data.benchmark):
+    if not config.data.is_custom:
         return open_benchmark(config.data, downloading)
     data = replace(config.data, max_images=None)  # `evaluation_set` applies it, to unseen images
     with suppress(UserError):  # it has no training split; any other fault is raised again below
@@ -105,11 +107,3 @@ def _open(
 def _capped(samples: list[Sample], config: Config) -> list[Sample]:
     most = config.data.max_images
     return deterministic_subset(samples, most) if most else samples
-
-
-def _is_gone(config: Config) -> bool:
-    return is_custom(config.data.benchmark) and not Path(str(config.data.benchmark)).exists()
-
-
-def _where_it_was(config: Config) -> str:
-    return f"the run's dataset, {benchmark_name(config.data.benchmark)}, is not where it was"

@@ -1,4 +1,8 @@
-"""Exemplar selection: the images of each new class's easiest and hardest objects."""
+"""Exemplar selection: the images of each new class's highest- and lowest-scoring objects.
+
+Later tasks replay these images. `object_scores` gives the scores, and `extremes` is the rule that
+chooses by them. Their settings are `ReplayConfig`, in engine/config/open_world.py.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -30,14 +34,15 @@ def select_exemplars(
     config = run.config.replay
 
     def score(batch: Batch, group: Sequence[Sample]) -> list[Array]:
-        rows = zip(object_scores(model, batch), group, strict=True)
-        return [scores[: len(sample.labels)] for scores, sample in rows]
+        padded = zip(object_scores(model, batch), group, strict=True)
+        return [scores[: len(sample.labels)] for scores, sample in padded]
 
     if len(samples) <= config.keep_all:
         new = [sample.id for sample in samples]
     else:
         model.eval()
-        new = extremes(samples, infer(score, samples, run, "exemplars"), labels, config.exemplars)
+        scores = infer(score, samples, run, "exemplars")
+        new = extremes(samples, scores, labels, config.exemplars)
     ids = sorted({*earlier, *new})
     cap = config.replay_caps[task - 1] if task <= len(config.replay_caps) else len(ids)
     order = np.random.default_rng([run.config.run.seed, task]).permutation(len(ids))
@@ -82,9 +87,9 @@ def earlier_exemplars(
     if run.start.exemplars is not None:
         return [sample.id for sample in run.start.exemplars]
     ids: list[str] = []
-    for earlier in range(1, task):  # an official checkpoint comes without them
-        introduced = benchmark.classes.introduced(earlier)
-        samples = [sample.only(introduced) for sample in benchmark.train(earlier)]
+    for earlier_task in range(1, task):  # an official checkpoint comes without exemplars
+        introduced = benchmark.classes.introduced(earlier_task)
+        samples = [sample.only(introduced) for sample in benchmark.train(earlier_task)]
         check_images(samples)
-        ids = select_exemplars(run, model, samples, introduced, ids, earlier)
+        ids = select_exemplars(run, model, samples, introduced, ids, earlier_task)
     return ids

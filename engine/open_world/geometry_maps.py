@@ -59,15 +59,15 @@ def cue_images(samples: list[Sample], config: Config, runtime: Runtime) -> list[
         return estimator()(read_image(sample.path, sample.size))
 
     local_files = sorted(filter(Path.is_file, Path(source).glob("*")))
-    return _cached(samples, [*(content_digests(local_files) or [source]), cue], estimate)
+    model_key = content_digests(local_files) or [source]  # a folder's content, or else a hub name
+    return _cached(samples, [*model_key, cue], estimate)
 
 
 def _source(config: Config) -> str:
     if config.pseudo.cue in ("rgb", "features", "none"):
         return "none"
-    return config.pseudo.geometry or (
-        TRUE_MAPS if is_synthetic(config.data.benchmark) else DEPTH_MODEL
-    )
+    default = TRUE_MAPS if is_synthetic(config.data.benchmark) else DEPTH_MODEL
+    return config.pseudo.geometry or default
 
 
 def _cached(
@@ -89,9 +89,8 @@ def _cached(
             log(f"making maps in {folder}, which will take about {format_size(size)}")
             for row in progress(missing, "maps"):
                 with torch.no_grad(), atomic_write(paths[row], durable=False) as file:
-                    Image.fromarray(make(samples[row])).save(
-                        file, "JPEG", quality=95, subsampling=0
-                    )
+                    image = Image.fromarray(make(samples[row]))
+                    image.save(file, "JPEG", quality=95, subsampling=0)
         barrier()
     return [replace(sample, path=path) for sample, path in zip(samples, paths, strict=True)]
 
@@ -121,6 +120,5 @@ def _from_folder(samples: list[Sample], folder: Path, cue: str) -> list[Sample]:
         with opened(sample.path) as image:
             return map_of_depth(np.asarray(image), cue)
 
-    return relocated(
-        maps, _cached(list(filter(holds_distances, maps)), ["distances", cue], convert)
-    )
+    distances = [sample for sample in maps if holds_distances(sample)]
+    return relocated(maps, _cached(distances, ["distances", cue], convert))

@@ -26,7 +26,7 @@ from util.structures import Array, ClassSplit, Sample, relabelled
 
 @dataclass(frozen=True)
 class Lesson:
-    """A lesson holds examples of new classes, of known ones, or of both."""
+    """Holds the examples that `--teach` is given: of new classes, of known ones, or of both."""
 
     path: Path
     task: int

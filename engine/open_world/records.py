@@ -34,7 +34,7 @@ def task_identity(
     identity["training_annotations"] = annotation_digest(samples)
     if (file := given_file(config, task)) and broadcast(file.exists()):  # a finished run needs none
         digests = content_digests([file]) if is_main_process() else []
-        (identity["pseudo_label_digest"],) = broadcast(digests)
+        identity["pseudo_label_digest"] = broadcast(digests)[0]
     return identity
 
 

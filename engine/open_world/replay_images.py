@@ -6,7 +6,6 @@ and shared. A built-in benchmark's exemplars are not copied, but found in it aga
 
 from contextlib import suppress
 
-from datasets.benchmark import is_custom
 from datasets.open_world import Benchmark
 from engine.checkpoint import Checkpoint
 from engine.checks import image_digests
@@ -21,7 +20,7 @@ from util.structures import Sample, relabelled, relocated
 
 def store_exemplars(run: Run[Config], exemplars: list[Sample]) -> list[Sample]:
     """Copies the images that no built-in benchmark has into the run's folder, and returns all."""
-    copies_all = is_custom(run.config.data.benchmark)
+    copies_all = run.config.data.is_custom
     wanted = [s for s in exemplars if (copies_all or is_from_lesson(s)) and s.path.exists()]
     return relocated(exemplars, copy_images(wanted, run.folder))
 

@@ -13,19 +13,12 @@ from engine.config.open_world import Config
 from engine.open_world.evaluate import evaluate_task
 from engine.open_world.evaluation_set import evaluation_set, open_for_evaluation
 from engine.open_world.start import follows
-from engine.run import Run
-from engine.run_folder import Record, is_writable, locked, reserve
+from engine.run import Run, report_tables
+from engine.run_folder import locked
 from engine.runtime import Runtime
-from evaluation.tables import (
-    caption,
-    markdown,
-    notes,
-    result_tables,
-    show_tables,
-)
+from evaluation.tables import caption, notes, result_tables
 from util.config import override_sections, to_flat_dict
 from util.errors import UserError
-from util.outputs import TABLE_SUFFIXES
 from util.process import log
 
 # One table has one protocol, so the first task's values of these settings serve every task.
@@ -78,18 +71,7 @@ def _evaluate_table(
     name = f"results-{benchmark.name}"
     if folders[0].name.startswith("eval-"):  # like the results, their table lies beside the first
         name += f"-{folders[0].name}"
-    _show(records, output, name)
-
-
-def _show(records: list[Record], output: Path, name: str) -> None:
-    tables = result_tables(name, records)
-    above, below = caption(records[0]), notes(*records)
-    if is_writable(output):
-        reserve(output, [title + suffix for title in tables for suffix in TABLE_SUFFIXES])
-        show_tables(output, tables, above, below)
-    else:
-        below = [*below, f"{output} is read-only, so the tables are not written"]
-        log("\n\n".join(["", above, *map(markdown, tables.values()), "\n".join(below)]))
+    report_tables(output, result_tables(name, records), caption(records[0]), notes(*records))
 
 
 def _output_folder(command: Command, checkpoint: Checkpoint[Config]) -> Path:

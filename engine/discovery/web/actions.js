@@ -90,7 +90,7 @@ const findMore = name => showRanking(idsNamed(name), classRanking(name));
 
 // Ranks by these crops; or, with none, by the class that is open or being gathered.
 function moreLikeThis(ids) {
-  if (ids.length) showRanking(ids, {kind: "ranking", ids: rankByLikeness(ids)});
+  if (ids.length) showRanking(ids, {kind: "ranking", ids: rankBySimilarity(ids)});
   else if (openClass()) findMore(openClass());
 }
 

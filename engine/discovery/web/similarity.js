@@ -1,4 +1,4 @@
-// "More like this": ranking the undecided crops by their likeness to some examples.
+// "More like this": ranking the undecided crops by their similarity to some examples.
 
 const MAX_RANKED = 1000;
 const SAME_OBJECT = 0.7; // the share of a box that lies in a named one, from which it is a part
@@ -27,7 +27,7 @@ function bestOverlap(image, box, ids, minIou) {
 }
 
 // Returns a function that gives a crop's cosine with the mean of the examples.
-function likenessTo(examples) {
+function similarityTo(examples) {
   const mean = new Float32Array(DIMENSIONS);
   for (const id of examples.map(embeddedId).filter(id => id !== undefined)) {
     embedding(id).forEach((value, index) => (mean[index] += value));
@@ -37,18 +37,18 @@ function likenessTo(examples) {
 }
 
 // Returns the ids of the undecided crops, the likeliest further examples first.
-function rankByLikeness(examples, name) {
-  const likeness = likenessTo(examples);
+function rankBySimilarity(examples, name) {
+  const similarity = similarityTo(examples);
   const rivals = name ? classNames().filter(other => other !== name) : [];
-  const rivalLikenesses = rivals.map(other => likenessTo(idsNamed(other)));
+  const rivalSimilarities = rivals.map(other => similarityTo(idsNamed(other)));
   const namedByImage = Map.groupBy(editedIds().map(crop).filter(c => c.name), c => c.image);
 
   function merit(id) {
     const {image, box, score} = crop(id);
-    const alike = likeness(id);
+    const alike = similarity(id);
     if (alike <= 0) return alike;
     const isPart = other => intersection(box, other.box) > SAME_OBJECT * area(box);
-    const hasRival = rivalLikenesses.some(rivalLikeness => rivalLikeness(id) > alike);
+    const hasRival = rivalSimilarities.some(toRival => toRival(id) > alike);
     const isTaken = hasRival || namedByImage.get(image)?.some(isPart);
     // A part looks like its object, and only the detector's score tells them apart.
     return alike * Math.sqrt(Math.max(score, 0.01)) * (isTaken ? 0.3 : 1);
@@ -64,6 +64,7 @@ function classRanking(name) {
   const last = state.list.kind === "ranking" && state.list.name === name ? state.list : null;
   const reached = last?.ids.findLastIndex(id => state.edits[id]?.name === name) ?? 0;
   const passed = new Set(last ? [...last.passed, ...last.ids.slice(0, reached + 1)] : []);
-  const ids = rankByLikeness(idsNamed(name), name).sort((a, b) => passed.has(a) - passed.has(b));
+  const ids = rankBySimilarity(idsNamed(name), name);
+  ids.sort((a, b) => passed.has(a) - passed.has(b));
   return {kind: "ranking", name, ids, passed: [...passed].filter(isUndecided)};
 }
