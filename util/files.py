@@ -14,7 +14,7 @@ from util.errors import UserError, first_line
 
 MAX_JSON_BYTES = 4 * 10**9  # nine times COCO's training file; parsing takes several times more
 MAX_TEXT_BYTES = 100 * 10**6  # of a list, a table or one image's labels
-PARTIAL = ".*.partial"  # matches what a killed `atomic_write` leaves
+PARTIAL = f".*{'[0-9a-f]' * 32}.partial"  # matches what a killed `atomic_write` leaves
 
 
 def cache_folder() -> Path:
