@@ -1,5 +1,6 @@
 """Tells which images a run was trained on, so that it is never scored on them."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,8 +20,7 @@ LESSON_PREFIX = "task{}/"  # of the ids of taught images, since a dataset's may 
 
 def is_from_lesson(sample: Sample) -> bool:
     """Tells whether an exemplar came with `--teach`, and so is in no benchmark."""
-    folder, slash, _ = sample.id.partition("/")
-    return bool(slash) and folder.removeprefix("task").isdecimal()
+    return bool(re.match(LESSON_PREFIX.format(r"\d+"), sample.id))
 
 
 def was_trained_on(checkpoint: Checkpoint[Any], samples: Sequence[Sample]) -> list[bool]:
