@@ -113,7 +113,8 @@ def read_results(
         is_later = (labels >= classes.known(task)) & (labels < classes.unknown)
         what = f"detections of classes after task {task}, skipped"
         report.add(what, f"in {sample.id}", int(is_later.sum()))
-        report.add("test images without any detection", sample.id, not len(detections))
+        if not len(detections):
+            report.add("test images without any detection", sample.id)
     return found
 
 

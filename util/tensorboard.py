@@ -16,7 +16,7 @@ class TensorBoardLogger:
     """Writes one stage's scalars and images. On other processes than the main one it is idle."""
 
     def __init__(self, folder: Path, stage: str, steps_done: int = 0) -> None:
-        """Hides the points that an interrupted run wrote after `steps_done`."""
+        """Opens the stage's log, and hides what an interrupted run wrote after `steps_done`."""
         self.writer: Any = None
         if is_main_process():
             self.writer = SummaryWriter(folder / "tensorboard" / stage, purge_step=steps_done + 1)

@@ -54,9 +54,10 @@ def without_copies(
             del kept[sample.id]
             report.add(f"{split} images that are copies of training images, left out", pair)
         similar.setdefault(sample.id, pair)
+    what = f"{split} images that closely resemble a training image, scored all the same"
     for image_id, pair in similar.items():
-        what = f"{split} images that closely resemble a training image, scored all the same"
-        report.add(what, pair, image_id in kept)
+        if image_id in kept:
+            report.add(what, pair)
     return list(kept.values())
 
 
@@ -149,7 +150,8 @@ def _near_copies(samples: list[Sample]) -> list[tuple[Sample, Sample]]:
     for sample in samples:
         if match := ROBOFLOW_NAME.fullmatch(sample.path.stem):
             first = first_of.setdefault(match[1], sample)
-            pairs += [(first, sample)] if first is not sample else []
+            if first is not sample:
+                pairs.append((first, sample))
     links = link_images([sample.path for sample in samples])
     return pairs + [(samples[link.first], samples[link.second]) for link in links]
 
