@@ -1,5 +1,7 @@
 """What makes a step fast on a GPU, as far as a CPU can show it."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -72,11 +74,15 @@ def test_the_work_of_a_step_does_not_grow_with_its_boxes(monkeypatch):
 @pytest.mark.usefixtures("shallow_dinov2")
 def test_the_model_compiles_as_one_graph(flags):
     (model, config), batch = tiny(**flags), padded_batch()
-    noised = noised_queries(relative_targets(batch), model.label_enc, 100, config.loss)
-    torch.compile(model.decode, fullgraph=True, backend="eager")(batch, noised)
+    compiled = partial(torch.compile, fullgraph=True, backend="eager")
+    if config.model.dense_queries:
+        compiled(model.decode_dense)(batch, [])
+    else:
+        noised = noised_queries(relative_targets(batch), model.label_enc, 100, config.loss)
+        compiled(model.decode)(batch, noised)
     with torch.no_grad():
         expected = model.eval().last_layer(batch)
-        found = torch.compile(model.last_layer, fullgraph=True, backend="eager")(batch)
+        found = compiled(model.last_layer)(batch)
     torch.testing.assert_close(found["boxes"], expected["boxes"], atol=1e-4, rtol=0)
 
 

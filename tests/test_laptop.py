@@ -47,9 +47,9 @@ def test_patch_features_equal_timms_alone_and_beside_a_larger_image():
     plain.load_state_dict(ours.vit.state_dict())
     pixels = torch.randn(2, 3, 280, 294)
     maps = ours(pixels, [[294, 280], [42, 28]])
-    for own, image in ((maps[:1], pixels[:1]), (maps[1:, :, :2, :3], pixels[1:, :, :28, :42])):
+    for patches, image in ((maps[:1], pixels[:1]), (maps[1:, :, :2, :3], pixels[1:, :, :28, :42])):
         layers = plain.forward_intermediates(image, [5, 11], norm=True, intermediates_only=True)
-        torch.testing.assert_close(own, torch.cat(layers, 1), atol=1e-4, rtol=0)
+        torch.testing.assert_close(patches, torch.cat(layers, 1), atol=1e-4, rtol=0)
     assert not maps[1, :, 2:].any() and not maps[1, :, :, 3:].any()
 
 
@@ -62,7 +62,7 @@ def test_the_cache_keeps_its_budget_and_mends_a_cut_file(tmp_path, monkeypatch):
 
     cache = FeatureCache(network, "fp32", 5e-6)  # room for two
     values = [fetch(cache, key) for key in "abcabc"]
-    assert computed == [*"abcc"] and all(torch.equal(own, values[0]) for own in values)
+    assert computed == [*"abcc"] and all(torch.equal(value, values[0]) for value in values)
     later = FeatureCache(network, "fp32", 5e-6)
     fetch(later, "a"), fetch(later, "d")  # b makes way
     assert sorted(path.stem[-1] for path in tmp_path.rglob("*.npy")) == ["a", "d"]
@@ -74,10 +74,10 @@ def test_the_cache_keeps_its_budget_and_mends_a_cut_file(tmp_path, monkeypatch):
 
 def test_views_repeat_across_seeds_and_the_first_is_the_test_image():
     (sample,) = read_scenes("train", 1)
-    steps = [GroupedBatchSampler([sample], LAPTOP_IMAGES, 1, 1, seed) for seed in (1, 2)]
+    samplers = [GroupedBatchSampler([sample], LAPTOP_IMAGES, 1, 1, seed) for seed in (1, 2)]
     first, second = (
-        {load_step(own.batch_specs(n))[0].images.numpy().tobytes() for n in range(40)}
-        for own in steps
+        {load_step(sampler.batch_specs(n))[0].images.numpy().tobytes() for n in range(40)}
+        for sampler in samplers
     )
     assert first == second and len(first) == LAPTOP_IMAGES.views
     assert for_inference(read_image(sample.path), sample, LAPTOP_IMAGES).pixels.tobytes() in first
