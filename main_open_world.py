@@ -15,7 +15,7 @@ from pathlib import Path
 
 from datasets.open_world import open_benchmark
 from engine.config.command import open_world_parser, parse_open_world
-from engine.config.open_world_presets import make_config, task_flags
+from engine.config.open_world_presets import SIZE_FLAGS, make_config, task_flags
 from util.config import Parser
 from util.errors import one_line_errors
 from util.process import log, tune_allocators
@@ -35,7 +35,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     from engine.open_world.evaluate import evaluate_task
     from engine.open_world.evaluation_set import evaluation_set, open_for_teaching
     from engine.open_world.lesson import read_lesson
-    from engine.open_world.start import find_start, require_planned, with_enough_queries
+    from engine.open_world.start import (
+        find_start,
+        flags_of_earlier_release,
+        require_planned,
+        with_enough_queries,
+        with_enough_resolution,
+    )
     from engine.open_world.tables import evaluate_tasks
     from engine.open_world.task import train_task
     from engine.open_world.teach import teach
@@ -56,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         task, start = find_start(command, typed)
         flags = task_flags(typed, start)
         folder = command.output_folder(flags) / f"task{task}"
-        config = with_stored_split(make_config(typed, task, start), folder, start, task)
+        config = make_config(flags_of_earlier_release(folder) | typed, task, start)
+        config = with_stored_split(config, folder, start, task)
         recipe = f"{config.model.method}, preset {config.run.preset}"
         log(f"{config.data.benchmark}, task {task}: {recipe}, in {folder}")
 
@@ -69,6 +76,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             require_planned(task, benchmark, start)
             if "queries" not in typed:
                 config = with_enough_queries(config, benchmark, task, start)
+            if task == 1 and config.model.has_general_head and not flags.keys() & SIZE_FLAGS:
+                config = with_enough_resolution(config, benchmark)
         earlier = [start] if start else []
         test_set = evaluation_set(config, benchmark, task, earlier) if benchmark else None
 

@@ -21,9 +21,10 @@ MAX_TARGETS = 64
 @dataclass(frozen=True, kw_only=True)
 class PseudoLabelConfig:
     cue: Annotated[
-        Literal["normals", "depth", "rgb", "features", "none"],
+        Literal["normals", "depth", "rgb", "features", "general", "none"],
         "what the proposal network looks at; features (ours) groups the backbone's features "
-        "and trains no network; none trains without pseudo-labels",
+        "and general (ours) takes the general head's boxes, and neither trains a network; "
+        "none trains without pseudo-labels",
     ] = "normals"
     geometry: Annotated[
         str | None,
@@ -46,6 +47,10 @@ class PseudoLabelConfig:
     def __post_init__(self) -> None:
         require_at_least_zero(self, "pseudo_count")
         require_fraction(self, "pseudo_score pseudo_iou")
+
+    @property
+    def trains_proposal_network(self) -> bool:
+        return self.cue in ("normals", "depth", "rgb") and self.pseudo_labels is None
 
 
 class Proposals(NamedTuple):

@@ -11,9 +11,10 @@ from engine.checkpoint import Checkpoint
 from engine.config.ood import OodConfig
 from engine.config.open_world import Config
 from models.deformable_detr import DeformableDETR
-from models.dense_detr import with_dense_queries
+from models.dense_detr import DenseDETR, on_detector
 from models.faster_rcnn import FasterRCNN
 from models.gan import GanDetector
+from models.general_detr import GeneralDETR
 from models.iod import IOD
 from models.o1o import O1O
 from models.oca import OCA
@@ -45,7 +46,7 @@ def build_model(config: Config, classes: ClassSplit, task: int) -> DeformableDET
         case "plain":
             method = DeformableDETR
     if config.model.dense_queries:
-        method = with_dense_queries(method)
+        method = on_detector(method, GeneralDETR if config.model.has_general_head else DenseDETR)
     return method(config.model, config.loss, classes, task)
 
 

@@ -1,4 +1,4 @@
-"""What objects look like to a backbone, for telling which of them belong together."""
+"""Embeds boxes with a pretrained backbone, and fits the statistics of those embeddings."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,16 +13,18 @@ from engine.infer import infer
 from engine.run import Run
 from engine.runtime import Runtime
 from models.backbone import Backbone, Normalize, TinyNet
+from models.general_detr import GeneralDETR
 from models.novelty import ClassDistance, box_embedding
 from util.batch import Batch
 from util.structures import Array, Sample
 
 SIDE, TINY_SIDE = 112, 32  # of a crop: about the size at which each backbone has seen objects
 AT_ONCE = 32
+DISTANCE_IMAGES, WHITENING_IMAGES = 3000, 100  # the most that each is fitted on
 
 
 def pretrained_feature_maps(backbone: Backbone, batch: Batch) -> torch.Tensor:
-    """(B, h, w, C), of an unpadded batch."""
+    """Returns the backbone's pretrained features of an unpadded batch, as (B, h, w, C)."""
     pixels = Normalize().to(batch.images.device)(batch)
     return backbone.pretrained_features(pixels).float().permute(0, 2, 3, 1)
 
@@ -30,16 +32,14 @@ def pretrained_feature_maps(backbone: Backbone, batch: Batch) -> torch.Tensor:
 def crops_of(image: Image.Image, boxes: Array, side: int) -> list[Image.Image]:
     low = boxes[:, :2].clip(0, np.subtract(image.size, 1))
     windows = np.hstack([low, boxes[:, 2:].clip(low + 1, image.size)]).tolist()
-    return [image.resize((side, side), Image.Resampling.BICUBIC, tuple(own)) for own in windows]
+    return [image.resize((side, side), Image.Resampling.BICUBIC, tuple(box)) for box in windows]
 
 
 def embed_crops(backbone: Backbone, image: Image.Image, boxes: Array, runtime: Runtime) -> Array:
-    """(N, D) at unit length, from each box's own crop."""
+    """Returns the L2-normalised embedding of each box's crop, as (N, D)."""
     side = TINY_SIDE if isinstance(backbone, TinyNet) else SIDE
-    normalize, parts = (
-        Normalize().to(runtime.device),
-        [np.zeros((0, backbone.pretrained_shape[0]), np.float32)],
-    )
+    normalize = Normalize().to(runtime.device)
+    parts = [np.zeros((0, backbone.pretrained_shape[0]), np.float32)]
     for start in range(0, len(boxes), AT_ONCE):
         crops = torch.from_numpy(np.array(crops_of(image, boxes[start : start + AT_ONCE], side)))
         with torch.no_grad(), runtime.autocast():
@@ -49,19 +49,33 @@ def embed_crops(backbone: Backbone, image: Image.Image, boxes: Array, runtime: R
     return np.concatenate(parts)
 
 
-MOST_IMAGES = 3000
-
-
 def fit_distance(
     run: Run[Any], distance: ClassDistance, backbone: Backbone, samples: list[Sample]
 ) -> None:
-    def describe(batch: Batch, group: Sequence[Sample]) -> list[Tensor]:
-        boxes = batch.targets.boxes / backbone.pretrained_shape[1]
-        each = zip(pretrained_feature_maps(backbone, batch), boxes, group, strict=True)
-        return [box_embedding(own, box[: len(s.labels)]).half().cpu() for own, box, s in each]
+    """Fits the class means and their shared covariance to the embeddings of the true boxes."""
 
-    samples = [
-        s.only(range(len(distance.means))) for s in deterministic_subset(samples, MOST_IMAGES)
-    ]
-    features = torch.cat(infer(describe, samples, run, "distances"))
+    def embed(batch: Batch, group: Sequence[Sample]) -> list[Tensor]:
+        maps = pretrained_feature_maps(backbone, batch)
+        boxes = batch.targets.boxes / backbone.pretrained_shape[1]
+        return [
+            box_embedding(maps[index], boxes[index, : len(sample.labels)]).half().cpu()
+            for index, sample in enumerate(group)
+        ]
+
+    known = range(len(distance.means))
+    samples = [sample.only(known) for sample in deterministic_subset(samples, DISTANCE_IMAGES)]
+    features = torch.cat(infer(embed, samples, run, "distances"))
     distance.fit(features, torch.from_numpy(np.concatenate([s.labels for s in samples])))
+
+
+def fit_statistics(run: Run[Any], model: GeneralDETR, samples: list[Sample]) -> None:
+    """Fits the class statistics, and for a first task those of all of the general head's boxes."""
+    fit_distance(run, model.eval().distance, model.backbone, samples)
+    if model.known > model.classes.known(1):  # closed-form classes must keep their scores
+        return
+
+    def embed(batch: Batch, group: Sequence[Sample]) -> list[Tensor]:
+        return list(model.embed_proposals(batch).cpu())
+
+    samples = deterministic_subset(samples, WHITENING_IMAGES)
+    model.whitening.fit(torch.cat(infer(embed, samples, run, "whitening")))

@@ -45,5 +45,4 @@ def postprocess(
         thresholds = model.display_thresholds(scoring)
     else:
         thresholds = DisplayThresholds(known=min_score, unknown=min_score)
-    max_unknowns = len(found) if thresholds.max_unknowns is None else thresholds.max_unknowns
-    return filter_detections(found, thresholds.known, thresholds.unknown, max_unknowns)
+    return filter_detections(found, thresholds.known, thresholds.unknown, thresholds.max_unknowns)

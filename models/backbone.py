@@ -206,11 +206,8 @@ class Dinov2(Backbone):
     def __init__(self, name: str, width: int, fine_tune: bool) -> None:
         super().__init__()
         self.name, self.body = name, PatchFeatures(name, fine_tune)
-        self.channels, self.strides, self.intermediates = (
-            [width],
-            [PATCH],
-            [(self.body.width, PATCH)] * 2,
-        )
+        self.channels, self.strides = [width], [PATCH]
+        self.intermediates = [(self.body.width, PATCH)] * 2
         self.neck = Neck(2 * self.body.width, width)
 
     def forward(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from util.config import require, require_at_least_zero, require_fraction, require_positive
+from util.errors import UserError
 
 BackboneName = Literal[
     "resnet50",
@@ -44,6 +45,12 @@ class ModelConfig:
     dense_queries: Annotated[
         bool, "start the queries at a dense head's boxes (ours), not at learned anchors"
     ] = False
+    general_head: Annotated[
+        str,
+        "a class-agnostic box head that finds the unknown objects, and that the dense head starts "
+        "from: packaged, a file, or none. Under laptop, your own dataset takes the packaged one",
+        "NAME|FILE",
+    ] = "none"
     objectness: Annotated[bool, "add our class-agnostic objectness output"] = True
 
     def __post_init__(self) -> None:
@@ -53,8 +60,22 @@ class ModelConfig:
         if self.architecture == "deformable" or not self.backbone.startswith("dinov2"):
             allowed = "off without anchors and DINOv2; add --no-dense-queries"
             require(self, "dense_queries", allowed, lambda is_on: not is_on)
+        if self.has_general_head and not self.fits_general_head:
+            raise UserError(
+                "the general head needs --dense-queries, --objectness, --width 96 and a frozen "
+                "DINOv2; pass --general-head none"
+            )
         allowed = f"a multiple of 32 and of the {self.heads} heads"
         require(self, "width", allowed, lambda width: width % 32 == width % self.heads == 0)
+
+    @property
+    def has_general_head(self) -> bool:
+        return self.general_head != "none"
+
+    @property
+    def fits_general_head(self) -> bool:
+        """Tells whether this detector can be built on a general head."""
+        return self.dense_queries and self.objectness and self.width == 96 and not self.fine_tune
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from models.config import LossConfig
@@ -50,6 +49,8 @@ def matching_cost(logits: Tensor, boxes: Tensor, targets: Targets, config: LossC
 @torch.no_grad()
 def match(logits: Tensor, boxes: Tensor, targets: Targets, config: LossConfig) -> Tensor:
     """Returns the index of each query's target, or -1, as (N, B, Q). It waits for the device."""
+    from scipy.optimize import linear_sum_assignment  # slow to import, and for training alone
+
     cost = matching_cost(logits, boxes, targets, config)
     # A diverged model must reach the trainer's check, which can name the step and the images.
     cost = cost.nan_to_num(0, 0, 0).masked_fill(~targets.valid[:, None], torch.inf)

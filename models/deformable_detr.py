@@ -107,9 +107,11 @@ class DeformableDETR(nn.Module):
         ]
 
     def features(self, batch: Batch, intermediates: list[Tensor] | None = None) -> list[Tensor]:
-        stages = self.backbone(self.normalize(batch), intermediates, batch.unpadded_sizes)[
-            self.first_stage :
-        ]
+        stages = self.backbone(self.normalize(batch), intermediates, batch.unpadded_sizes)
+        return self.project(stages[self.first_stage :])
+
+    def project(self, stages: list[Tensor]) -> list[Tensor]:
+        """Returns the backbone's maps at the transformer's width, with coarser ones added."""
         maps: list[Tensor] = []
         for level, project in enumerate(self.input_proj):
             source = maps[-1] if level > len(stages) else stages[min(level, len(stages) - 1)]

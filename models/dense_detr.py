@@ -33,11 +33,40 @@ def assign_by_iou(anchors: Tensor, targets: Targets) -> Tensor:
     return nearest.where(best > MATCH_IOU, -1)[None]
 
 
-class DenseDETR(DeformableDETR):
+class OneToManyDETR(DeformableDETR):
+    """In this DETR, every query that overlaps an object learns it, and NMS removes duplicates."""
+
     def __init__(self, config: ModelConfig, loss: LossConfig, classes: ClassSplit, task: int):
         super().__init__(config, loss, classes, task)
         self.denoises = False  # many queries learn each object already
         self.label_enc.requires_grad_(False)
+
+    def decoder_losses(
+        self, queries: Tensor, boxes: Tensor, anchors: Tensor, batch: Batch
+    ) -> dict[str, Tensor]:
+        """Returns the losses of the decoder's queries, which are assigned by their anchors."""
+        targets = relative_targets(batch)
+        divisor = QUERIES_PER_TARGET * count_boxes(targets, batch.num_boxes)
+        assigned = assign_by_iou(anchors, targets)
+        goals = gather_targets(assigned, targets, self.classes.unknown, divisor)
+        overlaps = iou(box_cxcywh_to_xyxy(boxes.detach()), box_cxcywh_to_xyxy(goals.boxes))
+        goals = goals._replace(quality=overlaps * goals.matched)
+        return self.ordinary_losses(self.heads(queries, boxes), goals)
+
+    def top_pairs(
+        self, outputs: Outputs, scoring: Scoring, count: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the best (query, column) pairs that are left after NMS."""
+        if scoring != "objectness":  # the queries added at test time serve that scoring alone
+            outputs = {name: x[:, : self.config.queries] for name, x in outputs.items()}
+        boxes, scores, columns = super().top_pairs(outputs, scoring, 4 * count)
+        rows, scores = nms_topk(boxes, scores, NMS_IOU, count, columns)
+        return gather_rows(boxes, rows), scores, columns.gather(1, rows)
+
+
+class DenseDETR(OneToManyDETR):
+    def __init__(self, config: ModelConfig, loss: LossConfig, classes: ClassSplit, task: int):
+        super().__init__(config, loss, classes, task)
         patch_width = self.backbone.pretrained_shape[0]
         self.dense = DenseQueries(config.width, patch_width, self.known, classes.unknown + 1)
         self.distance = ClassDistance(classes.unknown, patch_width)
@@ -54,15 +83,10 @@ class DenseDETR(DeformableDETR):
         return queries, boxes, dense, init
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        targets = relative_targets(batch)
         queries, boxes, dense, init = self.decode_dense(batch, [])
+        losses = self.decoder_losses(queries, boxes, init.anchors, batch)
+        targets = relative_targets(batch)
         num_boxes = count_boxes(targets, batch.num_boxes)
-        assigned = assign_by_iou(init.anchors, targets)
-        divisor = QUERIES_PER_TARGET * num_boxes
-        goals = gather_targets(assigned, targets, self.classes.unknown, divisor)
-        overlaps = iou(box_cxcywh_to_xyxy(boxes.detach()), box_cxcywh_to_xyxy(goals.boxes))
-        goals = goals._replace(quality=overlaps * goals.matched)
-        losses = self.ordinary_losses(self.heads(queries, boxes), goals)
         return losses | self.dense.losses(dense, targets, num_boxes)
 
     def last_layer(self, batch: Batch) -> Outputs:
@@ -85,19 +109,11 @@ class DenseDETR(DeformableDETR):
         objectness = outputs["objectness"][..., 0].sigmoid()
         return unknown_score(outputs["novelty"], outputs["iou_score"], objectness, best_known)
 
-    def top_pairs(
-        self, outputs: Outputs, scoring: Scoring, count: int
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the best (query, label) pairs after NMS: several queries learn each object."""
-        if scoring != "objectness":  # the queries added at test time serve that scoring alone
-            outputs = {name: x[:, : self.config.queries] for name, x in outputs.items()}
-        boxes, scores, labels = super().top_pairs(outputs, scoring, 4 * count)
-        rows, scores = nms_topk(boxes, scores, NMS_IOU, count, labels)
-        return gather_rows(boxes, rows), scores, labels.gather(1, rows)
 
-
-def with_dense_queries(method: type[DeformableDETR]) -> type[DeformableDETR]:
-    """Returns a class with this method's heads and losses on the dense detector."""
+def on_detector(
+    method: type[DeformableDETR], detector: type[OneToManyDETR]
+) -> type[DeformableDETR]:
+    """Returns a class with this method's heads and losses on another detector than the paper's."""
     if method is DeformableDETR:
-        return DenseDETR
-    return type(f"Dense{method.__name__}", (method, DenseDETR), {})
+        return detector
+    return type(f"{method.__name__}{detector.__name__}", (method, detector), {})

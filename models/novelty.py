@@ -1,4 +1,4 @@
-"""Ours: how unlike the known classes a box looks, to a backbone that training has not narrowed.
+"""Measures how unlike the known classes a box is, in pretrained features (ours).
 
 N boxes, K classes, D features. Boxes are corners, in cells of the (h, w, D) map.
 """
@@ -17,7 +17,7 @@ FARTHEST = 0.6
 
 
 def _cells_in(features: Tensor, boxes: Tensor, scale: float, margin: float = 0) -> Tensor:
-    """(N, h·w): the share of each cell that lies in each box, scaled about its centre."""
+    """Returns the share of each cell in each box, scaled about its centre, as (N, h·w)."""
     centre, half = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
     half = (scale * half + margin).clamp(min=0.25)
 
@@ -29,23 +29,23 @@ def _cells_in(features: Tensor, boxes: Tensor, scale: float, margin: float = 0) 
     return (covered(1)[:, :, None] * covered(0)[:, None]).flatten(1)
 
 
-def _direction(features: Tensor, cells: Tensor) -> Tensor:
+def _pooled(features: Tensor, cells: Tensor) -> Tensor:
     with in_float32(features):
         return F.normalize(cells @ features.flatten(0, 1).float(), dim=1, eps=1e-2)
 
 
 def box_embedding(features: Tensor, boxes: Tensor) -> Tensor:
-    """(N, D), at unit length."""
-    return _direction(features, _cells_in(features, boxes, CORE))
+    """Returns each box's L2-normalised embedding, as (N, D)."""
+    return _pooled(features, _cells_in(features, boxes, CORE))
 
 
 def context_embedding(features: Tensor, boxes: Tensor) -> Tensor:
-    """The same of a ring around each box. A part looks like its surroundings."""
-    return _direction(features, _cells_in(features, boxes, 1.2, 1) - _cells_in(features, boxes, 1))
+    """Returns the embedding of a ring around each box. A part resembles that ring."""
+    return _pooled(features, _cells_in(features, boxes, 1.2, 1) - _cells_in(features, boxes, 1))
 
 
 class ClassDistance(nn.Module):
-    """The Mahalanobis distance to each class's mean, over that of the class's own objects."""
+    """Measures the Mahalanobis distance to each class's mean, relative to the class's spread."""
 
     means: Tensor  # (K, D)
     whitening: Tensor  # (D, D)
@@ -73,12 +73,12 @@ class ClassDistance(nn.Module):
         whitening = vectors * (values.clamp(min=0) + floor).rsqrt()
         logs = (offsets @ whitening).norm(dim=1).clamp(min=1).log()
         usual = (members.T @ logs + PRIOR_OBJECTS * logs.mean()) / (counts + PRIOR_OBJECTS)
-        self.means.copy_(means)
+        self.means.copy_(means.where(counts[:, None] > 0, self.means))
         self.whitening.copy_(whitening)
         self.usual.copy_(usual.where(counts > 0, -torch.inf))
 
     def forward(self, features: Tensor) -> Tensor:
-        """(N, K) logarithms, from -1 to 3: about 0 for an object of that class."""
+        """Returns (N, K) log distances from -1 to 3. An object of the class has about 0."""
         with in_float32(features):
             x, means = features @ self.whitening, self.means @ self.whitening
             squared = x.square().sum(1, keepdim=True) - 2 * x @ means.T + means.square().sum(1)
@@ -86,17 +86,20 @@ class ClassDistance(nn.Module):
 
 
 def novelty_features(distance: ClassDistance, features: Tensor, boxes: Tensor) -> Tensor:
-    """(N, 2): the log distance from the nearest class, and the likeness to the surroundings."""
+    """Returns each box's distance to the nearest class and similarity to its ring, as (N, 2)."""
     core = box_embedding(features, boxes)
     nearest = distance(core).amin(1).clamp(max=FARTHEST)
     return torch.stack([nearest, (core * context_embedding(features, boxes)).sum(1)], -1)
 
 
-def unknown_score(strange: Tensor, fit: Tensor, objectness: Tensor, known: Tensor) -> Tensor:
-    """From `strangeness`, both heads' estimates of the box's IoU, and the best known class's score.
+def unknown_score(novelty: Tensor, iou_score: Tensor, objectness: Tensor, known: Tensor) -> Tensor:
+    """Returns `DenseDETR`'s unknown score, from `novelty_features`, both heads' predicted IoU and
+    the best known class's score.
+
     It is the cube root of a probability, so that unlikely unknowns outrank unlikely known objects.
-    The weights are a logistic regression's, on held-out training images."""
-    distance, likeness = strange.unbind(-1)
-    shape = 0.7 * fit.log() + 2.4 * objectness.log()
-    odds = 5.5 * distance - 3.5 * likeness + shape - 0.9 * known - 0.1
+    The weights are a logistic regression's, fitted on unknown objects of COCO's training images.
+    """
+    distance, similarity = novelty.unbind(-1)
+    shape = 0.7 * iou_score.log() + 2.4 * objectness.log()
+    odds = 5.5 * distance - 3.5 * similarity + shape - 0.9 * known - 0.1
     return (1 + (-odds).exp()) ** (-1 / 3)  # ONNX Runtime's sigmoid is too coarse near 0

@@ -17,17 +17,17 @@ LEAST_CELLS, KEPT, FOREGROUND_PRIOR = 12, 100, 0.1
 
 
 def _principal(cells: Array) -> Array:
-    """Less their mean, on about their first principal axes."""
+    """Centres the cells, and projects them on about their first principal axes."""
     cells = cells - cells.mean(0)
     axes = cells.T @ np.random.default_rng(0).standard_normal((len(cells), COMPONENTS), np.float32)
     return np.asarray(cells @ np.linalg.qr(cells.T @ (cells @ axes))[0])
 
 
 def _foreground(features: Array) -> Array:
-    """(h, w) mask. It starts at the cells least like the border, and grows to those like them."""
+    """Returns an (h, w) mask, grown from the cells that are least like the border."""
     border = np.concatenate([features[0], features[-1], features[1:-1, 0], features[1:-1, -1]])
-    likeness = np.sort((features @ border.T).clip(0))[..., -(len(border) // 4 + 1) :].mean(-1)
-    mask = likeness < likeness.min() + 0.3 * np.ptp(likeness)
+    similarity = np.sort((features @ border.T).clip(0))[..., -(len(border) // 4 + 1) :].mean(-1)
+    mask = similarity < similarity.min() + 0.3 * np.ptp(similarity)
     for _ in range(2):
         if mask.any() and not mask.all():
             mask = features @ (unit(features[mask].mean(0)) - unit(features[~mask].mean(0))) > 0
@@ -35,7 +35,7 @@ def _foreground(features: Array) -> Array:
 
 
 def foreground_boxes(features: Array) -> Array:
-    """From an (h, w, C) map: each patch of foreground's corners, as fractions."""
+    """Returns the corners of each foreground region of an (h, w, C) map, as fractions."""
     mask = _foreground(unit(features))
     patches = ndimage.label(mask)[0]
     sizes = np.bincount(patches.ravel())[1:]
@@ -44,25 +44,30 @@ def foreground_boxes(features: Array) -> Array:
 
 
 def object_segments(features: Array) -> tuple[Array, Array]:
-    """Patches of foreground and smaller segments, as corners in fractions. A score is about the
-    chance of a whole object, which mostly depends on how unlike its surroundings it looks."""
+    """Returns the boxes of foreground regions and smaller segments as fractions, and their scores.
+
+    A score is about the chance of a whole object, which is unlike its surroundings.
+    """
     if features[..., 0].size < LEAST_CELLS:
         return np.zeros((0, 4)), np.zeros(0)
     extent = features.shape[1::-1] * 2
     wholes, (boxes, priors) = foreground_boxes(features), _ward_segments(unit(features))
     boxes = np.concatenate([wholes * extent, boxes]).round()
     priors = np.concatenate([np.full(len(wholes), FOREGROUND_PRIOR), priors])
-    cells = torch.from_numpy(features), torch.from_numpy(boxes).float()
-    likeness = (box_embedding(*cells) * context_embedding(*cells)).sum(1).numpy()
+    feature_map, corners = torch.from_numpy(features), torch.from_numpy(boxes).float()
+    embeddings = box_embedding(feature_map, corners)
+    similarity = (embeddings * context_embedding(feature_map, corners)).sum(1).numpy()
     borders = (boxes == (0, 0, *extent[:2])).sum(1)
-    scores = expit(3.3 - 6.7 * likeness + 0.5 * np.log(priors + 1e-6) - 0.5 * borders)
+    scores = expit(3.3 - 6.7 * similarity + 0.5 * np.log(priors + 1e-6) - 0.5 * borders)
     order = np.argsort(-scores, kind="stable")
     return boxes[order] / extent, scores[order]
 
 
 def _ward_segments(features: Array) -> tuple[Array, Array]:
-    """Nodes of Ward's tree, in cells. A good one is large, unlike the image as a whole, not long
-    and thin, and away from the border."""
+    """Returns the boxes of the nodes of Ward's tree in cells, and their scores.
+
+    A good node is large, unlike the image as a whole, not long and thin, and away from the border.
+    """
     from sklearn.cluster import ward_tree  # slow to import
     from sklearn.feature_extraction.image import grid_to_graph
 
@@ -75,10 +80,8 @@ def _ward_segments(features: Array) -> tuple[Array, Array]:
     rows, columns = np.divmod(np.arange(len(sums)), width)
     reach = np.c_[-columns, -rows, columns + 1, rows + 1]  # so that a union is a maximum
     for node, (first, second) in enumerate(merges.tolist(), count):
-        sums[node], reach[node] = (
-            sums[first] + sums[second],
-            np.maximum(reach[first], reach[second]),
-        )
+        sums[node] = sums[first] + sums[second]
+        reach[node] = np.maximum(reach[first], reach[second])
     sums, boxes = sums[count:-1], np.abs(reach[count:-1])
     size, sides = sums[:, -1], boxes[:, 2:] - boxes[:, :2]
     borders = (boxes == (0, 0, width, height)).sum(1)

@@ -45,8 +45,8 @@ PLANTED = f"{OPEN_WORLD} --cue=none --decoder-layers=1 --max-steps=1"
 WAITS = {
     ("o1o", "O1O"): 1,  # the matcher
     ("o1o", "ProposalNetwork"): 1,  # its sampled boxes
-    ("laptop", "DenseO1O"): 0,
-    ("teach", "DenseO1O"): 0,
+    ("laptop", "O1ODenseDETR"): 0,
+    ("teach", "O1ODenseDETR"): 0,
     ("plain", "FasterRCNN"): 8,  # 3 for each image's proposals and NMS, and 2 for sampling
     ("sr_vae", "SRVAE"): 9,  # and 1 for the foreground boxes
 }

@@ -160,7 +160,7 @@ def test_a_stage_does_not_continue_on_another_benchmark():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--later-epochs 0", "^later-epochs is 0.0, but must be above 0"),
+        ("--later-lr 0", "^later-lr is 0.0, but must be above 0"),
         ("--proposal-pool -1", "^proposal-pool is -1"),
         ("--epochs -1", "^epochs is -1"),
         ("--replay-epoch=3", r"did you mean '--replay-epochs'\?\); see --help-all"),

@@ -84,3 +84,10 @@ def nms_topk(
     kept = _nms_mask(boxes, scores, max_iou) if exact else _cluster_nms_mask(boxes, max_iou)
     best = (scores + kept * (scores > 0)).topk(count).indices
     return rows.gather(1, best), (scores * kept).gather(1, best)
+
+
+def ioa(parts: Tensor, wholes: Tensor) -> Tensor:
+    """Returns the share of each part's area that lies in a whole, for corners that broadcast."""
+    low, high = parts[..., :2].maximum(wholes[..., :2]), parts[..., 2:].minimum(wholes[..., 2:])
+    shared, sides = (high - low).relu(), parts[..., 2:] - parts[..., :2]
+    return shared[..., 0] * shared[..., 1] / (sides[..., 0] * sides[..., 1]).clamp(min=1e-6)

@@ -20,7 +20,9 @@ _DEVICE = "cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one"
 class Schedule:
     """These settings say how one stage is optimised."""
 
-    epochs: Annotated[float, "passes over the stage's images"] = 30
+    epochs: Annotated[
+        float, "passes over the stage's images; with a general head, 0 fits classes in closed form"
+    ] = 30
     batch_size: Annotated[int, "images in a step, over all processes"] = 24
     lr: Annotated[float, "peak learning rate"] = 2e-4
     backbone_lr: Annotated[float | None, "the backbone's peak learning rate, if not --lr"] = 2e-5
@@ -38,8 +40,14 @@ class Schedule:
     least_steps: Annotated[int, "train for at least this many steps, unless --epochs is typed"] = 0
 
     def __post_init__(self) -> None:
-        require_positive(self, "epochs batch_size lr steps")
+        require_at_least_zero(self, "epochs")
+        require_positive(self, "batch_size lr steps")
         require_at_least_zero(self, "backbone_lr lr_drops warmup weight_decay clip least_steps")
+
+    @property
+    def is_empty(self) -> bool:
+        """Tells whether the stage takes no step."""
+        return not (self.steps or self.epochs or self.least_steps)
 
     def implied(self, flags: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         """Returns what makes a typed length replace this one, with rate drops in proportion."""

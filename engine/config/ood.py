@@ -14,7 +14,7 @@ from models.ood_config import (
     UncertaintyConfig,
     VocabularyConfig,
 )
-from util.config import to_flat_dict
+from util.config import require_positive, to_flat_dict
 
 EVALUATION_FLAGS = {"data", "ood_sets", "leave_out"}  # the weights do not depend on them
 _OOD = Schedule(
@@ -49,6 +49,10 @@ class OodConfig:
     train_third: Annotated[Schedule, "stage 3 of iOD and OCA", "third_"] = replace(
         _IOD, lr=1e-4, lr_drops=(), steps=5000
     )
+
+    def __post_init__(self) -> None:
+        for schedule in (self.train, self.train_second, self.train_third):
+            require_positive(schedule, "epochs")
 
     def schedule(self, stage: int) -> Schedule:
         """Returns the schedule of stage 1, 2 or 3. An OOD detector has only the first."""

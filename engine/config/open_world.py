@@ -16,7 +16,9 @@ class ReplayConfig:
     """These settings choose the exemplars, which keep earlier classes from being forgotten."""
 
     replay: Annotated[bool, "after a later task's training, fine-tune on exemplars"] = True
-    exemplars: Annotated[int, "keep this many of a class's best objects, and of its worst"] = 25
+    exemplars: Annotated[
+        int, "keep this many of a class's highest-scoring objects, and of its lowest-scoring"
+    ] = 25
     keep_all: Annotated[int, "a task with up to this many images keeps them all as exemplars"] = 0
     replay_caps: Annotated[tuple[int, ...], "the most replay images after each task"] = (
         850,
@@ -93,3 +95,6 @@ class Config:
     train_replay: Annotated[Schedule, "training on the exemplars", "replay_"] = Schedule(
         epochs=20, lr_drops=(10,)
     )
+
+    def __post_init__(self) -> None:
+        require_positive(self.train_proposals, "epochs")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from datasets.benchmark import is_custom, is_synthetic
 from datasets.pseudo_labels import PseudoLabelConfig
 from engine.config.common import Schedule
 from engine.config.inheritance import Start, inherit
@@ -20,9 +21,11 @@ from engine.config.presets import (
 )
 from models.config import LossConfig, ModelConfig, ProposalConfig
 from util.config import override, override_sections
+from util.errors import UserError
 from util.process import log
 
 LATER_STAGES = ("later_", "replay_")  # the prefixes of their flags
+SIZE_FLAGS = {"short_side", "long_side", "train_sides"}
 
 
 def paper(benchmark: str) -> Config:
@@ -59,7 +62,7 @@ def released_prob(benchmark: str, task: int) -> Config:
 
 def tiny(benchmark: str) -> Config:
     """Returns a recipe for two CPU cores. It was chosen on the validation split of scenes."""
-    synthetic = benchmark == "scenes"
+    synthetic = is_synthetic(benchmark)
     schedule = Schedule(
         epochs=9,
         batch_size=8,
@@ -160,13 +163,39 @@ def laptop() -> Config:
     )
 
 
+def laptop_with_general_head() -> Config:
+    """Returns `laptop` for a user's dataset. A pretrained head needs fewer views and steps."""
+    base = laptop()
+    return replace(
+        base,
+        train=replace(base.train, least_steps=600),
+        images=replace(base.images, train_sides=(420, 280, 196), views=3),
+        model=replace(base.model, general_head="packaged"),
+        pseudo=PseudoLabelConfig(cue="general", pseudo_count=20, pseudo_score=0.5, pseudo_iou=0.4),
+        train_later=replace(base.train_later, least_steps=0),
+        train_replay=replace(base.train_replay, epochs=4, least_steps=200),
+    )
+
+
+def _takes_general_head(flags: Mapping[str, Any], start: Start[Config] | None) -> bool:
+    """Tells whether a run under `laptop` is built on a general head."""
+    if "general_head" in flags:
+        return bool(flags["general_head"] != "none")
+    if start:
+        return start.config.model.has_general_head
+    # The packaged head has seen the published benchmarks' unknown classes, and reads one backbone.
+    usual, model = laptop().model, _model(laptop().model, flags)
+    is_usual = (model.backbone, model.backbone_weights) == (usual.backbone, usual.backbone_weights)
+    return is_custom(flags["benchmark"]) and is_usual and model.fits_general_head
+
+
 def _recipe(flags: Mapping[str, Any], task: int, start: Start[Config] | None) -> Config:
     """Returns the preset's config, before any flag changes it."""
     benchmark = flags["benchmark"]
     if flags["preset"] == "tiny":
         return tiny(benchmark)
     if flags["preset"] == "laptop":
-        return laptop()
+        return laptop_with_general_head() if _takes_general_head(flags, start) else laptop()
     model = start.config.model if start else ModelConfig()
     method = flags.get("method", model.method)
     architecture = flags.get("architecture", model.architecture)
@@ -221,6 +250,8 @@ def _inherited(start: Start[Config], typed: Mapping[str, Any]) -> dict[str, Any]
     """Returns the earlier task's flags that still apply."""
     config, flags = start.config, inherit(start, typed, LATER_STAGES)
     flags.pop("threshold", None)  # each task fits one
+    if flags.get("epochs") == 0:  # one task in closed form says nothing of the next
+        del flags["epochs"]
     if "{task}" not in flags.get("pseudo_labels", ""):
         flags.pop("pseudo_labels", None)
     if typed.get("pseudo_labels") not in (None, config.pseudo.pseudo_labels):
@@ -250,4 +281,11 @@ def make_config(typed: Mapping[str, Any], task: int, start: Start[Config] | None
     recipe = _recipe(flags, task, start)
     # The start's detector is taken whole, since a preset may have changed since it was trained.
     model = _model(start.config.model if start else recipe.model, flags)
-    return override_sections(replace(recipe, model=model), _implied(recipe, model, flags) | flags)
+    if start and task > 1 and model.has_general_head and not flags.keys() & SIZE_FLAGS:
+        recipe = replace(recipe, images=start.config.images)  # task 1 fitted them to its objects
+    config = override_sections(replace(recipe, model=model), _implied(recipe, model, flags) | flags)
+    if model.has_general_head and flags["benchmark"] in ("mowod", "sowod"):
+        raise UserError(
+            f"the general head has seen {flags['benchmark']}'s unknown classes; drop --general-head"
+        )
+    return config

@@ -64,7 +64,7 @@ def cue_images(samples: list[Sample], config: Config, runtime: Runtime) -> list[
 
 
 def _source(config: Config) -> str:
-    if config.pseudo.cue in ("rgb", "features", "none"):
+    if config.pseudo.cue in ("rgb", "features", "general", "none"):
         return "none"
     default = TRUE_MAPS if is_synthetic(config.data.benchmark) else DEPTH_MODEL
     return config.pseudo.geometry or default

@@ -20,6 +20,10 @@ from util.images import read_image
 from util.structures import UNGROUPED, Array, ClassSplit, Sample
 
 CROPS_OF_A_CLASS = 8
+# The weights and buffers that have a row for each class or superclass.
+PER_CLASS = re.compile(
+    r"class_embed|label_enc|superclass_embed|is_trained|distance(?=\.(means|usual))"
+)
 
 
 def _class_embedding(
@@ -70,10 +74,10 @@ def expand_class_heads(start: Checkpoint[Config], model: DeformableDETR) -> Chec
     weights, fresh = dict(start.weights), model.state_dict()
     moments = dict(start.optimizer_state.moments)
     for name in weights.keys() & fresh.keys():
-        if name.startswith("distance."):  # it is fitted again
-            weights[name] = fresh[name]
-        elif head := re.search(r"class_embed|label_enc|superclass_embed", name):
-            rows = superclass_rows if head[0] == "superclass_embed" else class_rows
+        if layer := PER_CLASS.search(name):
+            rows = superclass_rows if layer[0] == "superclass_embed" else class_rows
+            if layer[0] == "distance":  # it has no row for unknown
+                rows = {row: old_row for row, old_row in rows.items() if old_row < known}
             weights[name] = fresh[name].clone()
             weights[name][list(rows)] = start.weights[name][list(rows.values())]
             moments.pop(name, None)

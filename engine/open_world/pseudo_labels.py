@@ -16,15 +16,18 @@ from datasets.pseudo_labels import (
     with_pseudo_labels,
     write_proposals,
 )
+from engine.checks import image_digests
 from engine.config.open_world import Config
-from engine.features import pretrained_feature_maps
+from engine.features import fit_statistics, pretrained_feature_maps
 from engine.infer import infer
 from engine.open_world.geometry_maps import cue_images, geometry_source
+from engine.preflight import preflight
 from engine.run import Run, once
 from engine.storage import load, save
 from engine.train import derived_seed, fit
 from evaluation.figures import draw_pseudo_labels
 from models.deformable_detr import DeformableDETR
+from models.general_detr import GeneralDETR
 from models.geometry import STATISTICS
 from models.pretrained import load_pretrained
 from models.proposals import ProposalNetwork
@@ -33,11 +36,11 @@ from util.batch import Batch
 from util.boxes import ioa, iou
 from util.distributed import broadcast
 from util.errors import UserError
-from util.files import cache_folder, digest, file_stamp
+from util.files import cache_folder, digest
 from util.process import is_main_process, log
 from util.structures import ClassSplit, Sample, annotation_digest
 
-VERSION = 1  # of the cached proposals: raise it with any change to how they are made
+VERSION = 2  # of the cached proposals: raise it with any change to how they are made
 FILE_NAME = "pseudo_labels.json"
 UNIFORM_SHARE = 0.05  # of images with a segment that stands out; in VOC it is about 0.2
 
@@ -51,13 +54,12 @@ def _new_network(config: Config) -> ProposalNetwork:
 
 
 def _train_and_propose(
-    run: Run[Config], network: ProposalNetwork, pictures: list[Sample]
+    run: Run[Config], network: ProposalNetwork, maps: list[Sample]
 ) -> list[Proposals]:
     config = run.config
-    run.runtime.place(network)
     recolour = config.images.recolour and config.pseudo.cue == "rgb"
     images = replace(config.images, train_sides=(), crop=False, recolour=recolour)
-    usable = [s.select((s.boxes[:, 2:] - s.boxes[:, :2]).min(1) >= 1) for s in pictures]
+    usable = [s.select((s.boxes[:, 2:] - s.boxes[:, :2]).min(1) >= 1) for s in maps]
     usable = [sample for sample in usable if len(sample.labels) and min(sample.size) >= 32]
     if not usable:
         raise UserError("no training image has a known box to learn proposals from; use --cue none")
@@ -72,17 +74,21 @@ def _train_and_propose(
         ]
 
     network.eval()
-    return infer(propose, pictures, run, "proposing", images=images)
+    return infer(propose, maps, run, "proposing", images=images)
 
 
-def _proposals(
-    run: Run[Config], network: ProposalNetwork, pictures: list[Sample]
-) -> list[Proposals]:
-    """Runs that differ only in the detector share them, through the cache."""
+def _proposals(run: Run[Config], network: ProposalNetwork, maps: list[Sample]) -> list[Proposals]:
+    """Returns the network's proposals. Runs that differ only in the detector share them."""
     config = run.config
     recipe: list[object] = [config.pseudo.cue, config.proposals, config.train_proposals]
-    recipe += [config.images, config.run.seed, config.run.max_steps, run.runtime.precision]
-    key = digest([*recipe, annotation_digest(pictures), *(file_stamp(s.path) for s in pictures)])
+    recipe += [
+        config.images,
+        config.images.view_budget,
+        config.run.seed,
+        config.run.max_steps,
+        run.runtime.precision,
+    ]
+    key = digest([*recipe, annotation_digest(maps), *image_digests(maps)])
     path = cache_folder() / f"proposals-v{VERSION}" / f"{key}.pt"
     cached = {}
     with suppress(UserError):  # it is absent, or cut short
@@ -93,17 +99,18 @@ def _proposals(
             return []
         parts = (cached[name].split(cached["counts"]) for name in Proposals._fields)
         return [Proposals(b.numpy(), s.numpy()) for b, s in zip(*parts, strict=True)]
-    found = _train_and_propose(run, network, pictures)
+    found = _train_and_propose(run, network, maps)
     if is_main_process():
         joined = (torch.from_numpy(np.concatenate(part)) for part in zip(*found, strict=True))
         counts = [len(proposals.scores) for proposals in found]
-        save(path, dict(zip(Proposals._fields, joined, strict=True)) | {"counts": counts})
+        with suppress(UserError):  # a read-only cache need not stop the run
+            save(path, dict(zip(Proposals._fields, joined, strict=True)) | {"counts": counts})
     return found
 
 
-def _single(segments: Proposals, sample: Sample) -> Proposals:
-    """Without those around several known objects, which are their crowd, and without parts of a
-    known object or of a better segment."""
+def _single_objects(segments: Proposals, sample: Sample) -> Proposals:
+    """Drops the segments around several known objects, and the parts of objects or of better
+    segments."""
     centres = (sample.boxes[:, :2] + sample.boxes[:, 2:]) / 2
     wholes, kept = sample.boxes, []
     for row, box in enumerate(segments.boxes):
@@ -117,10 +124,12 @@ def _single(segments: Proposals, sample: Sample) -> Proposals:
 def for_uniform_images(
     found: list[Proposals], samples: list[Sample], config: PseudoLabelConfig
 ) -> list[Proposals]:
-    """Under a microscope everything looks like its surroundings, so hardly any segment reaches the
-    lowest score. Then each image's best one that lies on no known object is raised to it."""
+    """Raises each image's best free segment to the lowest score, if hardly any reaches it.
+
+    Under a microscope, everything resembles its surroundings.
+    """
     least = config.pseudo_score
-    if np.mean([own.scores.max(initial=0) >= least for own in found]) >= UNIFORM_SHARE:
+    if np.mean([segments.scores.max(initial=0) >= least for segments in found]) >= UNIFORM_SHARE:
         return found
     raised = []
     for (boxes, scores), sample in zip(found, samples, strict=True):
@@ -136,7 +145,7 @@ def _segments(run: Run[Config], detector: DeformableDETR, samples: list[Sample])
             object_segments, pretrained_feature_maps(detector.backbone, batch).cpu().numpy()
         )
         return [
-            _single(Proposals(boxes * (s.size * 2), scores), s)
+            _single_objects(Proposals(boxes * (s.size * 2), scores), s)
             for (boxes, scores), s in zip(found, group, strict=True)
         ]
 
@@ -145,8 +154,23 @@ def _segments(run: Run[Config], detector: DeformableDETR, samples: list[Sample])
     return for_uniform_images(found, samples, run.config.pseudo)
 
 
+def _general_proposals(
+    run: Run[Config], detector: DeformableDETR, samples: list[Sample]
+) -> list[Proposals]:
+    """Returns the general head's boxes, scored as unknown objects beside the true boxes."""
+    if not isinstance(detector, GeneralDETR):
+        raise UserError("--cue general needs a detector with a --general-head; choose another cue")
+    fit_statistics(run, detector, samples)
+
+    def propose(batch: Batch, group: Sequence[Sample]) -> list[Proposals]:
+        boxes, scores = (x.cpu().numpy() for x in detector.propose_unknowns(batch))
+        return [Proposals(boxes[n] * (s.size * 2), scores[n]) for n, s in enumerate(group)]
+
+    return infer(propose, samples, run, "proposing")
+
+
 def _read(path: Path, samples: list[Sample], known: Sequence[str]) -> dict[str, Proposals]:
-    """By one process: parsing a full benchmark's file takes gigabytes."""
+    """Reads proposals in one process, since parsing a full benchmark's file takes gigabytes."""
     return broadcast(read_proposals(path, samples, known) if is_main_process() else {})
 
 
@@ -158,7 +182,7 @@ def given_file(config: Config, task: int) -> Path | None:
 def given_proposals(
     new: list[Sample], replayed: list[Sample], config: Config, classes: ClassSplit, task: int
 ) -> dict[str, Proposals] | None:
-    """Those that need no network: the user's file, or none at all."""
+    """Returns the proposals of the user's file or `--cue none`, or None if they must be made."""
     if config.pseudo.cue == "none":
         return {}
     if (path := given_file(config, task)) is None:
@@ -185,7 +209,11 @@ def make_proposals(
     def propose() -> tuple[list[Sample], list[Proposals]]:
         if config.pseudo.cue == "features":
             return samples, _segments(run, detector, samples)
+        if config.pseudo.cue == "general":
+            return samples, _general_proposals(run, detector, samples)
         network = _new_network(config)  # wrong weights should show before hours of maps
+        run.runtime.place(network)
+        preflight(run, network, samples, config.train_proposals)
         maps = cue_images(samples, config, run.runtime)
         return maps, _proposals(run, network, maps)
 

@@ -2,19 +2,26 @@
 
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from datasets.benchmark import is_custom
 from datasets.open_world import Benchmark
 from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint
 from engine.config.command import Command
 from engine.config.open_world import Config
-from engine.run_folder import read_record
+from engine.run_folder import holds_training, read_record
+from util.boxes import xyxy_to_xywh
 from util.config import override_sections
 from util.errors import UserError
 from util.process import log
+
+SMALL_OBJECT_SIDE = 21  # pixels, or 1.5 of DINOv2's patches
+MAX_ENLARGEMENT = 4 / 3  # which makes the backbone about twice as slow
 
 
 def find_start(command: Command, typed: Mapping[str, Any]) -> tuple[int, Checkpoint[Config] | None]:
@@ -61,6 +68,18 @@ def require_planned(task: int, benchmark: Benchmark, start: Checkpoint[Config] |
             )
 
 
+def flags_of_earlier_release(folder: Path) -> dict[str, Any]:
+    """Returns the flags that keep a run in `folder` on the detector that it was begun with.
+
+    Version 0.1.0 had no general head, and its command must still resume or reopen its run.
+    """
+    path = folder / "config.json"
+    is_earlier = (
+        holds_training(folder) and path.exists() and "general_head" not in read_record(path)
+    )
+    return {"general_head": "none"} if is_earlier else {}
+
+
 def with_enough_queries(
     config: Config, benchmark: Benchmark, task: int, start: Checkpoint[Config] | None
 ) -> Config:
@@ -71,6 +90,31 @@ def with_enough_queries(
         return config
     log(f"the images are crowded, so the detector gets {queries} queries")
     return override_sections(config, {"queries": queries})
+
+
+def with_enough_resolution(config: Config, benchmark: Benchmark) -> Config:
+    """Returns the config with larger images, if most known objects would be under 1.5 patches."""
+    images, known = config.images, range(benchmark.classes.known(1))
+    sides = [
+        np.sqrt(xyxy_to_xywh(sample.only(known).boxes)[:, 2:].prod(1)) / min(sample.size)
+        for sample in benchmark.train(1)
+    ]
+    median_side = images.short_side * float(np.median(np.concatenate(sides)))
+    scale = min(SMALL_OBJECT_SIDE / median_side, MAX_ENLARGEMENT)
+    if scale <= 1:
+        return config
+
+    def enlarged(side: int) -> int:
+        return images.multiple * round(scale * side / images.multiple)
+
+    log(f"the objects are small, so images get a short side of {enlarged(images.short_side)}")
+    images = replace(
+        images,
+        short_side=enlarged(images.short_side),
+        long_side=round(scale * images.long_side),
+        train_sides=tuple(map(enlarged, images.train_sides)),
+    )
+    return replace(config, images=images)
 
 
 def _previous_task(output: Path, task: int) -> Checkpoint[Config]:

@@ -26,8 +26,10 @@ from engine.preflight import preflight
 from engine.run import Run, once
 from engine.train import fit
 from models.deformable_detr import DeformableDETR
+from models.general_detr import GeneralDETR
 from models.pretrained import load_pretrained
-from util.files import read_lines, write_text
+from util.errors import UserError
+from util.files import write_text
 from util.process import log
 from util.structures import UNGROUPED, ClassSplit, Sample
 
@@ -88,7 +90,8 @@ def train_task(
     def select() -> list[str]:
         return authors or select_exemplars(run, model, current, introduced, earlier, task)
 
-    kept = set(read_lines(once(run.folder / "exemplars.txt", select, _write_lines)))
+    listed = once(run.folder / "exemplars.txt", select, _write_lines)
+    kept = set(listed.read_text("utf-8", "surrogateescape").split("\n"))
     exemplars = [sample for sample in _one_for_each_id(samples + replayed) if sample.id in kept]
     exemplars = add_pseudo_labels(exemplars, proposals, classes, config)
 
@@ -128,6 +131,9 @@ def initial_model(
     Classes that lack a superclass get one, by clustering their objects in `samples`.
     """
     config = run.config
+    schedule = config.train if task == 1 else config.train_later
+    if schedule.is_empty and not config.model.has_general_head:
+        raise UserError("only a detector with a --general-head learns in 0 epochs; raise --epochs")
 
     def build(classes: ClassSplit) -> tuple[DeformableDETR, OptimizerState]:
         torch.manual_seed(config.run.seed)
@@ -135,6 +141,8 @@ def initial_model(
         require_scoring(model, config)
         if run.start is None:
             load_pretrained(model.backbone, config.model.backbone_weights, "--backbone-weights")
+            if isinstance(model, GeneralDETR):
+                model.load_general_head()
             return model, OptimizerState()
         expanded = expand_class_heads(run.start, model)
         expanded.load_into(model)
@@ -151,7 +159,7 @@ def _check_batches(config: Config, task: int) -> None:
     stages = {"": config.train}
     if task > 1:
         stages = {"later-": config.train_later, "replay-": config.train_replay}
-    if config.pseudo.cue not in ("none", "features") and config.pseudo.pseudo_labels is None:
+    if config.pseudo.trains_proposal_network:
         stages["proposal-"] = config.train_proposals
     require_batches({f"{prefix}batch-size": stages[prefix].batch_size for prefix in stages})
 

@@ -2,12 +2,11 @@
 
 Nobody has labelled the known objects of the lesson, nor the new objects of the exemplars, and
 training would take both for background. So the detector labels them: the first before it learns
-the new classes, and the second after.
+the new classes, and the second after. With `--epochs 0`, the new classes stay in closed form.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from engine.build import restore_model
 from engine.checkpoint import Checkpoint
 from engine.checks import check_images, image_digests
 from engine.config.open_world import Config
+from engine.features import fit_statistics
 from engine.infer import infer
 from engine.open_world.exemplars import earlier_exemplars, select_exemplars
 from engine.open_world.lesson import Lesson, claim_lesson
@@ -29,6 +29,7 @@ from engine.run import Run, once
 from engine.storage import load, save
 from engine.train import fit
 from models.deformable_detr import DeformableDETR
+from models.general_detr import GeneralDETR
 from util.batch import Batch
 from util.boxes import iou
 from util.process import log
@@ -71,12 +72,20 @@ def teach(
     taught = self_label(run, earlier_model, taught, range(start.classes.unknown + 1), lesson)
     del earlier_model
 
-    # 2. Training on the lesson
-    named = without_rejected_only(taught, lesson)
-    state = fit(model, named, config.train_later, run, "train", optimizer_state=state)
+    if isinstance(model, GeneralDETR):
+        # 2. The new classes are fitted in closed form, and label their other instances
+        labelled = fit_in_closed_form(run, model, taught + others, lesson)
 
-    # 3. The new detector labels the objects of the new classes that nobody has labelled
-    labelled = label_new_classes(run, model, named, taught + others, lesson)
+        # 3. Training on the lesson
+        named = without_rejected_only(labelled[: len(taught)], lesson)
+        state = fit(model, named, config.train_later, run, "train", optimizer_state=state)
+    else:
+        # 2. Training on the lesson
+        named = without_rejected_only(taught, lesson)
+        state = fit(model, named, config.train_later, run, "train", optimizer_state=state)
+
+        # 3. The new detector labels the objects of the new classes that nobody has labelled
+        labelled = label_new_classes(run, model, named, taught + others, lesson)
 
     # 4. Replay, on the lesson and the exemplars
     if replayed:
@@ -89,8 +98,9 @@ def teach(
     if not config.replay.replay:  # later lessons may still replay the earlier ones
         exemplars = relabelled(start.exemplars or [], start.classes, lesson.classes) + exemplars
 
-    # 6. Thresholds
-    fit_thresholds(run, model, labelled)
+    # 6. Thresholds. Without a gradient step, the earlier ones still hold.
+    if not config.train_later.is_empty:
+        fit_thresholds(run, model, labelled)
 
     source = {"cue": "the earlier detector", "geometry": "none", "taught": lesson.path.name}
     return run.finish(
@@ -151,6 +161,18 @@ def without_rejected_only(samples: list[Sample], lesson: Lesson) -> list[Sample]
     return [sample for sample in samples if sample.path not in unnamed]
 
 
+def fit_in_closed_form(
+    run: Run[Config], model: GeneralDETR, samples: list[Sample], lesson: Lesson
+) -> list[Sample]:
+    """Fits each class's mean embedding. If training follows, returns `samples` with the other
+    instances of the untrained classes, which it would take for background."""
+    fit_statistics(run, model, samples)
+    if run.config.train_later.is_empty:
+        return samples
+    untrained = [label for label in range(model.known) if not model.is_trained[label]]
+    return _labelled_once(run, lambda: self_label(run, model, samples, untrained, lesson), samples)
+
+
 def label_new_classes(
     run: Run[Config],
     model: DeformableDETR,
@@ -160,12 +182,18 @@ def label_new_classes(
 ) -> list[Sample]:
     """Returns `samples` with the model's boxes of the new classes, at thresholds for `trained`."""
 
-    def label() -> dict[str, Any]:
+    def label() -> list[Sample]:
         fit_thresholds(run, model, trained)
-        new = lesson.classes.introduced(lesson.task)
-        return {"samples": to_records(self_label(run, model, samples, new, lesson))}
+        return self_label(run, model, samples, lesson.classes.introduced(lesson.task), lesson)
 
-    path = once(run.folder / "stages" / "labels.pt", label, save)
+    return _labelled_once(run, label, samples)
+
+
+def _labelled_once(
+    run: Run[Config], label: Callable[[], list[Sample]], samples: list[Sample]
+) -> list[Sample]:
+    """Returns what `label` makes of the samples, and keeps it for a run that resumes."""
+    path = once(run.folder / "stages" / "labels.pt", lambda: {"samples": to_records(label())}, save)
     return relocated(from_records(load(path)["samples"]), samples)  # they may have moved since
 
 

@@ -1,0 +1,236 @@
+"""The detector of `--general-head` (ours), which `laptop` takes on a user's dataset.
+
+It holds the general box head twice. One copy stays frozen, so the user's labels can never teach it
+that an unknown object is background. The other is fine-tuned as the dense head, on the known
+classes and on the frozen copy's pseudo-labels. Both propose queries to the decoder.
+
+B images, S points, Q queries, K known classes. Boxes are corners in cells, until the decoder.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from models.backbone import Dinov2, pad_to_multiple, padding_mask
+from models.config import LossConfig, ModelConfig, Scoring
+from models.deformable_detr import Outputs, count_boxes
+from models.dense_detr import OneToManyDETR
+from models.dinov2 import PATCH
+from models.general_head import UPSAMPLING, WIDTH, GeneralHead, GeneralOutputs, point_losses
+from models.layers import in_float32, inverse_sigmoid
+from models.novelty import FARTHEST, ClassDistance, box_embedding
+from models.predictions import DisplayThresholds
+from models.prototypes import Whitening, prototype_scores
+from util.batch import Batch
+from util.box_ops import box_xyxy_to_cxcywh, gather_rows, ioa, iou, nms_topk
+from util.structures import ClassSplit
+
+GENERAL_QUERIES, UNKNOWN_QUERIES = 150, 60  # of the frozen head and of the fine-tuned one
+UNKNOWN_BACKGROUND_WEIGHT = 0.3  # the pseudo-labels miss many unknown objects
+VOTERS, VOTING_IOU = 600, 0.7
+
+
+class Inputs(NamedTuple):
+    patches: Tensor  # (B, 2·D, h, w): DINOv2's middle and last layers
+    pixels: Tensor  # (B, 3, 14·h, 14·w)
+    extent: Tensor  # (B, 1, 4): each image's width and height in cells, twice
+
+
+class Proposals(NamedTuple):
+    """A head's best boxes before NMS."""
+
+    rows: Tensor  # (B, N), into its points
+    boxes: Tensor  # (B, N, 4)
+    scores: Tensor  # (B, N)
+
+    def select(self, count: int, max_iou: float, exact: bool = True) -> tuple[Tensor, Tensor]:
+        """Returns the rows and boxes that NMS keeps. Each box is the mean of those close to it."""
+        kept, _ = nms_topk(self.boxes, self.scores, max_iou, count, exact=exact)
+        overlaps = iou(gather_rows(self.boxes, kept)[:, :, None], self.boxes[:, None])
+        votes = (overlaps > VOTING_IOU) * self.scores[:, None].square() + 1e-12
+        with in_float32(votes):
+            boxes = votes @ self.boxes / votes.sum(-1, keepdim=True)
+        return self.rows.gather(1, kept), boxes
+
+    def score_of(self, boxes: Tensor) -> Tensor:
+        """Returns the score that this head gives to other boxes, by its own that overlap them."""
+        overlaps = iou(boxes[:, :, None], self.boxes[:, None])
+        return ((overlaps / 0.8).clamp(max=1) * self.scores[:, None]).amax(-1)
+
+
+def best_proposals(head: GeneralOutputs, scores: Tensor, extent: Tensor) -> Proposals:
+    """Returns the best boxes by the (B, S) scores, clipped to their images."""
+    scores = scores.detach() * (head.points < extent[..., :2]).all(-1)
+    scores, rows = F.pad(scores, (0, VOTERS)).topk(VOTERS)
+    rows = rows.clamp(max=len(head.points) - 1)  # a small image repeats its last point
+    boxes = gather_rows(head.boxes.detach(), rows).clamp(min=0).minimum(extent)
+    return Proposals(rows, boxes, scores)
+
+
+class DenseHead(GeneralHead):
+    """Adds to the general head a logit for each class and for unknown, and the queries' content."""
+
+    def __init__(self, channels: int, width: int, columns: int) -> None:
+        super().__init__(channels)
+        self.class_embed = nn.Linear(width + WIDTH, columns)
+        self.content = nn.Linear(width + WIDTH, width - 1)
+        nn.init.zeros_(self.class_embed.weight)
+        nn.init.constant_(self.class_embed.bias, -1)
+
+    def classify(self, outputs: GeneralOutputs, known: int) -> tuple[Tensor, Tensor]:
+        """Returns each point's features, and its (B, S, K + 1) logits with unknown last."""
+        neck = F.interpolate(outputs.neck, scale_factor=UPSAMPLING).flatten(2).mT
+        features = torch.cat([neck, outputs.features], -1)
+        logits = self.class_embed(features).float() + outputs.object_logits[..., None]
+        return features, torch.cat([logits[..., :known], logits[..., -1:]], -1)
+
+
+class GeneralDETR(OneToManyDETR):
+    backbone: Dinov2
+    is_trained: Tensor
+
+    def __init__(self, config: ModelConfig, loss: LossConfig, classes: ClassSplit, task: int):
+        super().__init__(config, loss, classes, task)
+        del self.backbone.neck  # each head has one
+        width, columns = self.backbone.pretrained_shape[0], classes.unknown + 1
+        self.general = GeneralHead(2 * width).requires_grad_(False)
+        self.dense = DenseHead(2 * width, config.width, columns)
+        self.distance, self.whitening = ClassDistance(classes.unknown, width), Whitening(width)
+        # For each class, and unknown last. A class without gradient steps is scored in closed form.
+        self.register_buffer("is_trained", torch.zeros(columns, dtype=torch.bool))
+
+    def load_general_head(self) -> None:
+        """Fills both heads from the file that the config names."""
+        self.general.load(self.config.general_head)
+        self.dense.load_state_dict(self.dense.state_dict() | self.general.state_dict())
+
+    def inputs(self, batch: Batch) -> Inputs:
+        pixels = pad_to_multiple(self.normalize(batch), PATCH)
+        extent = batch.sizes.repeat(1, 2)[:, None] / PATCH
+        return Inputs(self.backbone.body(pixels, batch.unpadded_sizes), pixels, extent)
+
+    def embed(self, inputs: Inputs, boxes: Tensor) -> Tensor:
+        """Returns the L2-normalised embeddings of (B, Q, 4) boxes, from DINOv2's last layer."""
+        maps = inputs.patches.chunk(2, 1)[1].permute(0, 2, 3, 1)
+        return torch.stack([box_embedding(*image) for image in zip(maps, boxes, strict=True)])
+
+    def general_proposals(self, inputs: Inputs) -> Proposals:
+        head = self.general(inputs.patches, inputs.pixels)
+        return best_proposals(head, head.objectness, inputs.extent)
+
+    def decode_from(
+        self, batch: Batch, neck: Tensor, features: Tensor, anchors: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Runs the decoder on queries with these points' features and these anchors."""
+        padding = padding_mask(batch) if batch.padded else None
+        tokens, levels = self.encoder(self.project([neck]), padding)
+        content = self.dense.content(features).float()
+        queries, boxes = self.decoder(tokens, levels, None, (content, anchors))
+        return queries, boxes
+
+    # Training
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        self.is_trained.fill_(True)
+        inputs = self.inputs(batch)
+        head = self.dense(inputs.patches, inputs.pixels)
+        features, logits = self.dense.classify(head, self.known)
+        proposals = best_proposals(head, logits.amax(-1).sigmoid(), inputs.extent)
+        rows, corners = proposals.select(self.config.queries // 2 + 8, 0.7, exact=False)
+        anchors = to_anchors(corners, inputs.extent)
+        queries, boxes = self.decode_from(batch, head.neck, gather_rows(features, rows), anchors)
+        losses = self.decoder_losses(queries, boxes, anchors, batch)
+
+        unpadded = (head.points < inputs.extent[..., :2]).all(-1, keepdim=True)
+        weights = F.pad(torch.ones_like(logits[0, 0, 1:]), (0, 1), value=UNKNOWN_BACKGROUND_WEIGHT)
+        targets = batch.targets._replace(boxes=batch.targets.boxes / PATCH)
+        box_loss, class_loss = point_losses(head, logits, targets, unpadded * weights)
+        num_boxes = count_boxes(targets, batch.num_boxes)
+        return losses | {"dense_boxes": box_loss / num_boxes, "dense_class": class_loss / num_boxes}
+
+    # Inference
+
+    def novelty(
+        self,
+        boxes: Tensor,
+        embeddings: Tensor,
+        known_boxes: Tensor,
+        known_embeddings: Tensor,
+        known_scores: Tensor,
+    ) -> Tensor:
+        """Returns from 0 to 1 how little each box resembles the known classes and objects.
+
+        A box loses if its embedding is near a class, if it holds a known object, or if it lies in
+        one and resembles it, as a part does. An object that lies on another and differs does not.
+        """
+        distance: Tensor = self.distance(embeddings.flatten(0, 1)).amin(1).view(boxes.shape[:2])
+        similarity = (self.whitening(embeddings) @ self.whitening(known_embeddings).mT).clamp(min=0)
+        boxes, known_boxes = boxes[:, :, None], known_boxes[:, None]
+        is_part = ioa(boxes, known_boxes).square() * similarity.sqrt()
+        holds_known = ioa(known_boxes, boxes).square()
+        overlap = ((is_part + holds_known) * known_scores[:, None]).amax(-1)
+        return (distance.clamp(max=FARTHEST) - FARTHEST - overlap / 2).exp()
+
+    def embed_proposals(self, batch: Batch) -> Tensor:
+        """Returns the embeddings of the general head's boxes, as (B, Q, D)."""
+        inputs = self.inputs(batch)
+        _, boxes = self.general_proposals(inputs).select(GENERAL_QUERIES, 0.6)
+        return self.embed(inputs, boxes)
+
+    def propose_unknowns(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns the general head's boxes as fractions, and their scores as pseudo-labels."""
+        inputs = self.inputs(batch)
+        general = self.general_proposals(inputs)
+        _, boxes = general.select(GENERAL_QUERIES, 0.6)
+        known = F.pad(batch.targets.boxes / PATCH, (0, 0, 0, 1))  # never empty
+        valid = F.pad(batch.targets.valid, (0, 1))
+        embeddings, known_embeddings = self.embed(inputs, boxes), self.embed(inputs, known)
+        novelty = self.novelty(boxes, embeddings, known, known_embeddings, valid)
+        return boxes / inputs.extent, general.score_of(boxes) * novelty
+
+    def last_layer(self, batch: Batch) -> Outputs:
+        """Returns the outputs of the known classes' queries, and then of those for any object."""
+        inputs, count = self.inputs(batch), self.config.queries
+        head = self.dense(inputs.patches, inputs.pixels)
+        features, logits = self.dense.classify(head, self.known)
+        is_trained = torch.cat([self.is_trained[: self.known], self.is_trained[-1:]])
+        dense_prob = logits.sigmoid() * is_trained
+        known = best_proposals(head, dense_prob[..., :-1].amax(-1), inputs.extent)
+        unknown = best_proposals(head, dense_prob[..., -1], inputs.extent)
+        general = self.general_proposals(inputs)
+        selected = [
+            known.select(count, 0.7),
+            unknown.select(UNKNOWN_QUERIES, 0.6),
+            general.select(GENERAL_QUERIES, 0.6),
+        ]
+        rows, corners = (torch.cat(parts, 1) for parts in zip(*selected, strict=True))
+        anchors = to_anchors(corners, inputs.extent)
+        decoded = self.decode_from(batch, head.neck, gather_rows(features, rows), anchors)
+        outputs = self.last_heads(*decoded)
+
+        # A trained class's probability is the geometric mean of the dense head's and the decoder's.
+        decoder_prob = outputs["class"][..., : self.known].sigmoid()
+        trained_prob = (gather_rows(dense_prob, rows)[..., :-1] * decoder_prob).sqrt()
+        trained_prob = F.pad(trained_prob[:, :count], (0, 0, 0, rows.shape[1] - count))
+        embeddings = self.embed(inputs, corners)
+        general_score, unknown_score = general.score_of(corners), unknown.score_of(corners)
+        objectness = (general_score + unknown_score) / 2
+        cosines = self.whitening(embeddings) @ self.whitening(self.distance.means[: self.known]).T
+        class_prob = trained_prob.where(is_trained[:-1], prototype_scores(cosines, objectness))
+        novelty = self.novelty(corners, embeddings, corners, embeddings, class_prob.amax(-1))
+        logits = torch.cat([inverse_sigmoid(class_prob), outputs["class"][..., self.known :]], -1)
+        return outputs | {"boxes": anchors, "class": logits, "unknown": objectness * novelty}
+
+    def unknown_objectness(self, outputs: Outputs, best_known: Tensor) -> Tensor:
+        return outputs["unknown"]
+
+    def display_thresholds(self, scoring: Scoring) -> DisplayThresholds:
+        thresholds = super().display_thresholds(scoring)
+        return thresholds._replace(max_unknowns=None) if scoring == "objectness" else thresholds
+
+
+def to_anchors(corners: Tensor, extent: Tensor) -> Tensor:
+    """Converts corners in cells to (cx, cy, w, h) as fractions of the image."""
+    return box_xyxy_to_cxcywh(corners / extent).clamp(1e-3, 0.999)
