@@ -75,6 +75,19 @@ def test_imports_inside_the_engine_go_one_way():
     assert "ood" not in imports["open_world"] and "open_world" not in imports["ood"]
 
 
+def test_no_identifier_is_called_own():
+    """The word could mean a config, one image's boxes, a user's dataset or a process's shard."""
+    folders = [ROOT / name for name in OURS if (ROOT / name).is_dir()]
+    paths = [*SCRIPTS, *(path for folder in folders for path in folder.rglob("*.py"))]
+    found = [
+        f"{path.relative_to(ROOT)}:{node.lineno}"
+        for path in paths
+        for node in nodes_of(path)
+        if any(getattr(node, field, None) == "own" for field in ("id", "arg", "attr", "name"))
+    ]
+    assert not found
+
+
 def test_the_contributing_pages_method_trains_and_scores():
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs/contributing.md").read_text(), re.S)[1]
     exec(code, names := {})
