@@ -181,7 +181,7 @@ class Encoder(nn.Module):
             self.level_embed = nn.Parameter(torch.randn(config.levels, config.width))
 
     def forward(self, maps: Sequence[Tensor], padding: Tensor | None) -> tuple[Tensor, Levels]:
-        """Enembeddings (B, C, H, W) maps as (B, S, C) tokens. `padding` is the images' mask."""
+        """Encodes (B, C, H, W) maps as (B, S, C) tokens. `padding` is the images' mask."""
         x = torch.cat([level.flatten(2).transpose(1, 2) for level in maps], 1)
         dtype = torch.promote_types(x.dtype, torch.float32)
         valid_masks = [  # (B or 1, H, W): 1 on the image, 0 on padding
