@@ -65,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         config = make_config(flags_of_earlier_release(folder) | typed, task, start)
         config = with_stored_split(config, folder, start, task)
         recipe = f"{config.model.method}, preset {config.run.preset}"
-        log(f"{config.data.benchmark}, task {task}: {recipe}, in {folder}")
+        log(f"{config.data.benchmark or command.teach}, task {task}: {recipe}, in {folder}")
 
         # The data
         if command.teach and start:

@@ -4,6 +4,7 @@ Writes DIR/detections.json, and each input with its boxes under DIR/drawn/. With
 also groups similar unknown objects, on a page where you can name them.
 
 examples:
+  python predict.py --output found --discover photos/
   python predict.py --checkpoint runs/scenes/o1o/task1 --output found photos/ clip.mp4
   python predict.py --checkpoint runs/parts/o1o/task1 --output found --discover new_photos/
   python predict.py --checkpoint runs/parts/o1o/task1 --output found --yolo new_photos/
@@ -43,9 +44,9 @@ def get_parser() -> Parser:
     add(
         "--checkpoint",
         type=Path,
-        required=True,
         metavar="PATH",
-        help="the folder of a task or an OOD run, a checkpoint, or an official O1O .pth",
+        help="the folder of a task or an OOD run, a checkpoint, or an official O1O .pth. "
+        "Without it, every object is unknown",
     )
     add("--output", type=Path, default="predictions", metavar="DIR", help="default: predictions")
     add("--discover", action="store_true", help="also write discover.html and discovered.json")

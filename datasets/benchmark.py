@@ -36,6 +36,8 @@ class FolderConfig:
 
     def require_present(self) -> None:
         """Raises if a trained run's dataset is missing."""
+        if self.benchmark is None:
+            raise UserError("the run was made from lessons alone; pass a test set as --benchmark")
         if self.is_missing:
             raise UserError(
                 f"the run's dataset, {benchmark_name(self.benchmark)}, is not where it was; pass "

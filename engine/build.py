@@ -10,6 +10,7 @@ from datasets.staged import host_of
 from engine.checkpoint import Checkpoint
 from engine.config.ood import OodConfig
 from engine.config.open_world import Config
+from models.class_agnostic import ClassAgnosticDETR
 from models.deformable_detr import DeformableDETR
 from models.dense_detr import DenseDETR, on_detector
 from models.faster_rcnn import FasterRCNN
@@ -45,7 +46,9 @@ def build_model(config: Config, classes: ClassSplit, task: int) -> DeformableDET
             method = PROB
         case "plain":
             method = DeformableDETR
-    if config.model.dense_queries:
+    if task == 0:
+        method = on_detector(method, ClassAgnosticDETR)
+    elif config.model.dense_queries:
         method = on_detector(method, GeneralDETR if config.model.has_general_head else DenseDETR)
     return method(config.model, config.loss, classes, task)
 

@@ -41,7 +41,7 @@ class O1O(DeformableDETR):
     def __init__(self, config: ModelConfig, loss: LossConfig, classes: ClassSplit, task: int):
         super().__init__(config, loss, classes, task)
         columns = len(classes.superclass_names) + 1
-        self.known_superclasses = max(classes.superclass_of[: self.known]) + 1
+        self.known_superclasses = max(classes.superclass_of[: self.known], default=-1) + 1
         self.superclass_embed = clones(classifier(config.width, columns), self.head_count)
         superclass_of = torch.tensor([*classes.superclass_of, columns - 1])  # s(c)
         self.register_buffer("superclass_of", superclass_of, persistent=False)

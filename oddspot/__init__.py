@@ -9,8 +9,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 
-def load(checkpoint: str | PathLike[str], **options: Any) -> "Detector":
+def load(checkpoint: str | PathLike[str] | None = None, **options: Any) -> "Detector":
     """Opens the folder of a task or an OOD run, a checkpoint, or an official O1O file.
+
+    Without one, the detector knows no class, and calls every object unknown.
 
     The options are `predict.py`'s flags, with underscores: min_score, short_side, scoring,
     precision, device and font; for an official file benchmark, task and threshold; and for an

@@ -49,7 +49,7 @@ class Command:
     teach: Annotated[
         str | None,
         "train --checkpoint's next task on the new classes of this: the file that the discovery "
-        "page saves, or any annotated set",
+        "page saves, or any annotated set. Without --checkpoint, it makes a first detector",
         "PATH",
     ] = None
     checkpoint: Annotated[
@@ -68,8 +68,8 @@ class Command:
 
     def __post_init__(self) -> None:
         require_positive(self, "task")
-        if self.teach and (self.eval or not self.checkpoint):
-            raise UserError("--teach needs --checkpoint, the run to teach, and no --eval")
+        if self.teach and self.eval:
+            raise UserError("--teach scores what it has taught; drop --eval")
         if self.teach and not Path(self.teach).exists():
             raise UserError(f"{self.teach} does not exist; correct --teach")
 
@@ -88,6 +88,8 @@ class Command:
             if re.fullmatch(r"task\d+", folder.name):
                 return folder.parent
         method = flags.get("method", Config.model.method)
+        if self.teach and not flags.get("benchmark"):  # the run has no dataset
+            return Path("runs", benchmark_name(str(Path(self.teach).resolve())), method)
         return Path("runs", benchmark_name(self.benchmark(flags)), method)
 
 
@@ -172,10 +174,10 @@ def parse_open_world(
     command, machine = override(Command(), args), override(Machine(), args)
     typed = _typed_settings(args, Config(), BUILT_IN)
     benchmark, task = command.benchmark(typed), command.task or 1
-    opens_checkpoint = command.checkpoint or command.eval
+    opens_checkpoint = command.checkpoint or command.eval or command.teach
     if task > 4 and not opens_checkpoint and not is_custom(benchmark):
         raise UserError(f"task is {task}, but must be from 1 to 4; --teach adds more")
-    if command.eval or not command.checkpoint:  # else what is valid depends on the checkpoint
+    if command.eval or not opens_checkpoint:  # else what is valid depends on the checkpoint
         make_config(typed | {"benchmark": benchmark}, task)  # raises before torch is imported
     if "pseudo_labels" in typed and typed.get("cue", "none") != "none":
         raise UserError("--pseudo-labels takes the place of --cue; pass one of them")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from datasets.benchmark import is_custom, is_synthetic
+from datasets.benchmark import is_synthetic
 from datasets.pseudo_labels import PseudoLabelConfig
 from engine.config.common import Schedule
 from engine.config.inheritance import Start, inherit
@@ -186,7 +186,7 @@ def _takes_general_head(flags: Mapping[str, Any], start: Start[Config] | None) -
     # The packaged head has seen the published benchmarks' unknown classes, and reads one backbone.
     usual, model = laptop().model, _model(laptop().model, flags)
     is_usual = (model.backbone, model.backbone_weights) == (usual.backbone, usual.backbone_weights)
-    return is_custom(flags["benchmark"]) and is_usual and model.fits_general_head
+    return default_preset(flags["benchmark"]) == "laptop" and is_usual and model.fits_general_head
 
 
 def _recipe(flags: Mapping[str, Any], task: int, start: Start[Config] | None) -> Config:

@@ -37,9 +37,9 @@ def tiny_images(synthetic: bool) -> ImageConfig:
     )
 
 
-def default_preset(benchmark: str) -> str:
+def default_preset(benchmark: str | None) -> str:
     """Returns the preset that a benchmark takes without `--preset`."""
-    if is_custom(benchmark):
+    if benchmark is None or is_custom(benchmark):
         return "laptop"
     return "tiny" if is_synthetic(benchmark) else "paper"
 

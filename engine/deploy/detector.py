@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import overload
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -14,11 +14,12 @@ from PIL import Image
 
 from datasets.loader import collate
 from datasets.transforms import MAX_SIDE, ImageConfig, for_inference
-from engine.checkpoint import open_checkpoint
+from engine.checkpoint import Checkpoint, open_checkpoint
 from engine.config.common import DetectorOptions, Machine
 from engine.deploy.restore import restore
 from engine.predictions import postprocess, predict_detections
 from engine.runtime import Runtime
+from engine.untrained import untrained_checkpoint
 from models.novelty import box_embedding
 from util.batch import Batch
 from util.draw import LARGEST_SIDE, draw_detections, load_font
@@ -34,7 +35,7 @@ Size = tuple[int, int]  # width, height
 class Detector:
     """Finds known and unknown objects. Call it on an image, or on a list of images."""
 
-    def __init__(self, checkpoint: str | PathLike[str], options: DetectorOptions) -> None:
+    def __init__(self, checkpoint: str | PathLike[str] | None, options: DetectorOptions) -> None:
         machine = Machine(
             device=options.device, precision=options.precision, feature_cache=options.feature_cache
         )
@@ -42,8 +43,7 @@ class Detector:
         self.font, self.min_score = options.font, options.min_score
         if self.font:
             load_font(13, self.font)  # so that a wrong file is refused now
-        stored = open_checkpoint(Path(checkpoint), options.benchmark, options.task)
-        stored.require(options.benchmark, options.task)
+        stored = _open(checkpoint, options)
         self.runtime = runtime.for_weights(stored.provenance)
         self.model, self.classes, self.scoring = restore(stored, options, self.runtime)
         self.names = self.classes.names[: self.model.known]
@@ -104,6 +104,17 @@ class Detector:
     def cache_features(self) -> None:
         """Keeps a frozen backbone's features of later images in the cache folder, on a CPU."""
         self.runtime.place(self.model)
+
+
+def _open(checkpoint: str | PathLike[str] | None, options: DetectorOptions) -> Checkpoint[Any]:
+    if checkpoint is None:
+        for name in ("scoring", "threshold", "benchmark", "task"):
+            if getattr(options, name) is not None:
+                raise UserError(f"--{name} applies to a trained detector; pass --checkpoint")
+        return untrained_checkpoint({})
+    stored = open_checkpoint(Path(checkpoint), options.benchmark, options.task)
+    stored.require(options.benchmark, options.task)
+    return stored
 
 
 def _with_short_side(images: ImageConfig, short_side: int | None) -> ImageConfig:

@@ -75,7 +75,7 @@ def claim_lesson(
     run: Run[Config], lesson: Lesson, benchmark: Benchmark | None, argv: Sequence[str]
 ) -> Checkpoint[Config] | None:
     """Claims the run's folder as `Run.claim` does. A conflict names the commands that work."""
-    identity = task_identity(run.config, lesson.classes, lesson.task, lesson.samples)
+    identity = task_identity(run.config, lesson.classes, lesson.task, lesson.samples, True)
     identity |= benchmark.identity() if benchmark else CUSTOM_IDENTITY
     identity["rejected_boxes"] = digest(boxes.tolist() for boxes in lesson.rejected.values())
     try:

@@ -19,11 +19,11 @@ RECIPE_FLAGS = ("benchmark", "preset", "method", "architecture")  # these choose
 
 
 def task_identity(
-    config: Config, classes: ClassSplit, task: int, samples: list[Sample]
+    config: Config, classes: ClassSplit, task: int, samples: list[Sample], is_lesson: bool = False
 ) -> dict[str, Any]:
     """Returns the settings and annotations that decide a task's weights."""
     unused = {"data", *asdict(config.evaluation)}  # the data may move, and be scored in other ways
-    if task == 1:
+    if task == 1 and not is_lesson:
         unused |= {stage + name for stage in ("later_", "replay_") for name in asdict(config.train)}
         unused.add("replay")
     else:

@@ -15,6 +15,7 @@ from engine.checkpoint import FILE_NAME, Checkpoint, load_checkpoint
 from engine.config.command import Command
 from engine.config.open_world import Config
 from engine.run_folder import holds_training, read_record
+from engine.untrained import untrained_checkpoint
 from util.boxes import xyxy_to_xywh
 from util.config import override_sections
 from util.errors import UserError
@@ -27,12 +28,13 @@ MAX_ENLARGEMENT = 4 / 3  # which makes the backbone about twice as slow
 def find_start(command: Command, typed: Mapping[str, Any]) -> tuple[int, Checkpoint[Config] | None]:
     """Returns the task to train, and the checkpoint that it starts from."""
     benchmark = typed.get("benchmark")
-    if command.checkpoint:
-        start = load_checkpoint(Path(command.checkpoint), benchmark)
+    if command.checkpoint or command.teach:
+        path = command.checkpoint
+        start = load_checkpoint(Path(path), benchmark) if path else untrained_checkpoint(typed)
         task = command.task or start.task + 1
         if command.teach and task != start.task + 1:
             raise UserError(f"--teach trains task {start.task + 1} of {start.path}; drop --task")
-        if task == 1 and is_custom(benchmark):  # any run can start a user's dataset
+        if task == 1 and (is_custom(benchmark) or not path):  # any run can start a user's dataset
             return task, start
     elif (task := command.task or 1) == 1:
         return task, None

@@ -119,7 +119,7 @@ def exemplars_to_replay(
     run: Run[Config], start: Checkpoint[Config], model: DeformableDETR, benchmark: Benchmark | None
 ) -> list[Sample]:
     """Returns the checked exemplars of `start`, whose detector is `model`."""
-    if not run.config.replay.replay:
+    if not run.config.replay.replay or not start.task:
         return []
     if start.exemplars is None and benchmark:  # an official checkpoint comes without them
         ids = earlier_exemplars(run, model, benchmark, start.task + 1)
