@@ -37,8 +37,8 @@ def difference(image, expected):
 def encode(path, arrays, codec, pixels="yuv420p", container=None, given="gray", **settings):
     with av.open(str(path), "w", container) as video:
         stream = video.add_stream(codec, 25)
-        stream.height, stream.width, stream.pix_fmt = *arrays[0].shape[:2], pixels
-        for name, value in settings.items():
+        height, width = arrays[0].shape[:2]
+        for name, value in dict(settings, height=height, width=width, pix_fmt=pixels).items():
             setattr(stream.codec_context, name, value)
         for array in arrays:
             video.mux(stream.encode(av.VideoFrame.from_ndarray(array, given)))
@@ -171,6 +171,13 @@ def test_a_cut_video_gives_its_frames_and_is_named(tmp_path, name):
     assert 0 < len(frames) < 30
 
 
+def test_a_videos_metadata_need_not_be_utf8(grey, tmp_path):
+    path = encode(tmp_path / "a.avi", [grey], "mpeg4")
+    assert b"Lavf" in (content := path.read_bytes())  # the name of the program that wrote it
+    path.write_bytes(content.replace(b"Lavf", "café".encode("latin-1")))
+    assert len(list(read_frames(path))) == 1
+
+
 def test_wide_pixels_are_shown_as_a_player_shows_them(grey, tmp_path):
     squeezed = np.ascontiguousarray(grey[:, ::2])
     path = encode(tmp_path / "a.mp4", [squeezed], "h264", sample_aspect_ratio=Fraction(2))
@@ -187,8 +194,6 @@ def test_a_thermal_video_is_mapped_like_a_thermal_image(grey, tmp_path):
 def test_a_phones_video_is_read_upright(tmp_path):
     with av.open(tmp_path / "a.mp4", "w") as video:
         stream = video.add_stream("h264", 25, width=64, height=32)
-        if not hasattr(stream, "set_display_rotation"):
-            pytest.skip("this PyAV can read a rotation, but not write one")
         stream.set_display_rotation(-90)
         pixels = np.zeros((32, 64, 3), np.uint8)
         pixels[:, :16] = 255

@@ -31,7 +31,7 @@ def _opened(path: Path) -> Iterator[InputContainer]:
         # so that a playlist cannot make it fetch anything.
         with (
             io.FileIO(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))) as file,
-            av.open(file, "r", container_options=NO_PROTOCOLS, metadata_errors="replace") as video,
+            av.open(file, "r", container_options=NO_PROTOCOLS) as video,
         ):
             yield video
     except (av.FFmpegError, OSError, ValueError) as error:
@@ -48,7 +48,7 @@ def _video_stream(video: InputContainer) -> av.VideoStream | None:
 
 
 def _is_bare_stream(video: InputContainer) -> bool:
-    return bool(video.format.flags & av.format.Flags.no_timestamps.value)  # type: ignore[operator]
+    return bool(video.format.flags & av.format.Flags.no_timestamps.value)
 
 
 def is_video(path: Path) -> bool:
