@@ -5,9 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import Tensor, nn
-from torchvision.ops import FrozenBatchNorm2d
 
 from models.config import BackboneName
 from models.dinov2 import PATCH, PatchFeatures, Sizes
@@ -52,7 +50,7 @@ class Normalize(nn.Module):
         return pixels
 
 
-def _convolve(x: Tensor, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> Tensor:
+def _convolve(x: Tensor, conv: nn.Conv2d, norm: Any) -> Tensor:
     """Runs a convolution with its frozen normalisation folded into the weights."""
     scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
     weight, bias = conv.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
@@ -125,8 +123,11 @@ class ResNet(Backbone):
     """Wraps torchvision's ResNet, with frozen batch statistics, stem and first stage."""
 
     def __init__(self, name: str, train_norms: bool) -> None:
+        from torchvision.models import get_model  # slow to import
+        from torchvision.ops import FrozenBatchNorm2d
+
         super().__init__()
-        self.body = torchvision.models.get_model(name, norm_layer=FrozenBatchNorm2d)
+        self.body = get_model(name, norm_layer=FrozenBatchNorm2d)
         self.channels = [self.body.fc.in_features // shrink for shrink in (8, 4, 2, 1)]
         self.strides = [4, 8, 16, 32]
         del self.body.fc

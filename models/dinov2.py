@@ -1,17 +1,21 @@
-"""Runs DINOv2 (Oquab et al., 2024), which learnt from 142 million unlabelled images, by timm."""
+"""Runs DINOv2 (Oquab et al., 2024), which learnt from 142 million unlabelled images."""
 
 import hashlib
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from models.layers import Linear, attention
+from models.vit import PATCH, VisionTransformer
 
-PATCH = 14
-SIZES_BY_WIDTH = {384: "small", 768: "base", 1024: "large", 1536: "giant"}
+SIZES = {  # width, depth, heads
+    "small": (384, 12, 6),
+    "base": (768, 12, 12),
+    "large": (1024, 24, 16),
+    "giant": (1536, 40, 24),
+}
+REGISTERS = 4
 
 Sizes = list[list[int]] | None  # each padded image's width and height before padding
 Cache = Callable[[str, Callable[[], Tensor]], Tensor]  # takes a key, and what computes its tensor
@@ -26,52 +30,24 @@ def timm_name(backbone: str) -> str:
 
 def backbone_name(width: int, has_registers: bool) -> str | None:
     """Returns our name for the DINOv2 of this width, or None if there is none."""
-    if width not in SIZES_BY_WIDTH:
-        return None
-    return f"dinov2_{SIZES_BY_WIDTH[width]}" + ("_reg" if has_registers else "")
-
-
-class SelfAttention(nn.Module):
-    """Runs timm's attention layer through our `attention`, which is faster on a CPU."""
-
-    def __init__(self, layer: Any) -> None:
-        super().__init__()
-        self.qkv, self.proj, self.heads = layer.qkv, layer.proj, layer.num_heads
-
-    def forward(self, x: Tensor, **masks: object) -> Tensor:
-        query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        output: Tensor = self.proj(attention(query, key, value).transpose(1, 2).flatten(2))
-        return output
+    suffix = "_reg" if has_registers else ""
+    return next((f"dinov2_{name}{suffix}" for name in SIZES if SIZES[name][0] == width), None)
 
 
 class PatchFeatures(nn.Module):
     """Returns the patch tokens of the middle layer and of the last, concatenated."""
 
     def __init__(self, backbone: str, fine_tune: bool) -> None:
-        from timm import create_model  # slow to import
-
         super().__init__()
-        self.vit: Any = create_model(timm_name(backbone), dynamic_img_size=True)
-        self.requires_grad_(fine_tune)
-        self.fine_tune, self.width = fine_tune, self.vit.embed_dim
+        self.width, depth, heads = SIZES[backbone.split("_")[1]]
+        registers = REGISTERS if backbone.endswith("_reg") else 0
+        self.vit = VisionTransformer(self.width, depth, heads, registers).requires_grad_(fine_tune)
+        self.fine_tune = fine_tune
         self.cache: Cache | None = None
-        for layer in self.modules():
-            if isinstance(layer, nn.Linear):
-                layer.__class__ = Linear
-        for block in self.vit.blocks:
-            block.attn = SelfAttention(block.attn)
 
     def compute(self, pixels: Tensor) -> Tensor:
         """Returns the features of (B, 3, H, W) pixels as (B, h, w, 2·width), without the cache."""
-        depth = len(self.vit.blocks)
-        layers = self.vit.forward_intermediates(
-            pixels,
-            indices=[depth // 2 - 1, depth - 1],
-            return_prefix_tokens=True,
-            norm=True,
-            intermediates_only=True,
-        )
-        return torch.cat([patches.permute(0, 2, 3, 1) for patches, _ in layers], -1)
+        return self.vit.patch_maps(pixels)
 
     def _of_one_image(self, pixels: Tensor) -> Tensor:
         if self.cache is None or pixels.requires_grad:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from models.backbone import Backbone, Dinov2, ResNet
 from models.dinov2 import backbone_name, timm_name
@@ -57,13 +57,18 @@ def _with_meta_names(weights: Weights) -> Weights:
     return renamed
 
 
-def _with_timm_names(weights: Weights, vit: nn.Module) -> Weights:
+def _with_timm_names(weights: Weights) -> Weights:
     """Returns DINOv2's weights as timm names them, from its names, Meta's or `transformers`'."""
-    from timm.models.vision_transformer import checkpoint_filter_fn  # slow to import
-
     if "embeddings.mask_token" in weights:
         weights = _with_meta_names(weights)
-    return checkpoint_filter_fn(weights, vit) if "mask_token" in weights else weights
+    weights = {k.replace(".w12.", ".fc1.").replace(".w3.", ".fc2."): v for k, v in weights.items()}
+    weights.pop("mask_token", None)
+    if "register_tokens" in weights:
+        positions = weights["pos_embed"]
+        weights["reg_token"] = weights.pop("register_tokens")
+        weights["pos_embed"] = positions[:, 1:]
+        weights["cls_token"] = weights["cls_token"] + positions[:, :1]
+    return weights
 
 
 def _dinov2_in(weights: Weights) -> str | None:
@@ -96,7 +101,7 @@ def load_pretrained(backbone: Backbone, source: str, flag: str) -> None:
         )
     try:
         if isinstance(backbone, Dinov2):
-            backbone.body.vit.load_state_dict(_with_timm_names(weights, backbone.body.vit))
+            backbone.body.vit.load_state_dict(_with_timm_names(weights))
         else:
             network = backbone.body if isinstance(backbone, ResNet) else backbone
             network.load_state_dict({k: v for k, v in weights.items() if not k.startswith("fc.")})

@@ -14,7 +14,6 @@ import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
-from functools import partial
 from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
@@ -75,11 +74,12 @@ def train(checkout: Path, folder: Path, names: list[str]) -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
     os.chdir(folder)
     sys.path[0] = str(checkout)  # in place of scripts/, whose tabulate.py would hide the package
-    import timm
     import torch
 
+    from models import dinov2
+
     use_private_cache(folder / "cache")
-    timm.create_model = partial(timm.create_model, depth=2)  # of DINOv2's twelve blocks
+    dinov2.SIZES = {"small": (384, 2, 6)}  # two of its twelve blocks
     write_lesson(Path("lesson"))
     for name in names:
         program, *flags = f"{RECIPES[name]} {COMMON}".split()

@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -147,9 +146,7 @@ def ood_runs(tmp_path_factory, private_cache):
 @pytest.fixture
 def shallow_dinov2(monkeypatch):
     """Two blocks in place of twelve."""
-    import timm
-
-    monkeypatch.setattr(timm, "create_model", partial(timm.create_model, depth=2))
+    monkeypatch.setattr("models.dinov2.SIZES", {"small": (384, 2, 6)})
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import timm
 import torch
 from scipy.spatial.distance import cdist
 from torchvision.ops import batched_nms
@@ -19,7 +18,6 @@ from engine.feature_cache import FeatureCache
 from engine.muon import Muon, orthogonalised
 from engine.open_world.pseudo_labels import for_uniform_images
 from models.criterion import relative_targets
-from models.dinov2 import PatchFeatures
 from models.novelty import (
     ClassDistance,
     box_embedding,
@@ -36,21 +34,6 @@ from util.files import cache_folder
 from util.images import read_image
 
 LAPTOP = ["--benchmark=scenes", "--preset=laptop", "--backbone-weights=none", "--short-side=56"]
-
-
-@torch.no_grad()
-def test_patch_features_equal_timms_alone_and_beside_a_larger_image():
-    ours = PatchFeatures("dinov2_small", False).eval()
-    plain = timm.create_model("vit_small_patch14_dinov2", dynamic_img_size=True).eval()
-    for block in ours.vit.blocks:
-        block.ls1.gamma.fill_(1)  # or attention would add next to nothing
-    plain.load_state_dict(ours.vit.state_dict())
-    pixels = torch.randn(2, 3, 280, 294)
-    maps = ours(pixels, [[294, 280], [42, 28]])
-    for patches, image in ((maps[:1], pixels[:1]), (maps[1:, :, :2, :3], pixels[1:, :, :28, :42])):
-        layers = plain.forward_intermediates(image, [5, 11], norm=True, intermediates_only=True)
-        torch.testing.assert_close(patches, torch.cat(layers, 1), atol=1e-4, rtol=0)
-    assert not maps[1, :, 2:].any() and not maps[1, :, :, 3:].any()
 
 
 def test_the_cache_keeps_its_budget_and_mends_a_cut_file(tmp_path, monkeypatch):

@@ -7,19 +7,18 @@ import time
 import traceback
 from collections import Counter
 from contextlib import redirect_stdout
-from functools import partial
 from importlib import import_module
 from io import StringIO
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-import timm
 import torch
 from matplotlib.figure import Figure
 from PIL import Image
 
 import engine.runtime
+import models.dinov2
 from engine.trainer import Trainer
 from models.backbone import Normalize
 from models.ops import kernels
@@ -129,7 +128,7 @@ def spare_the_cpu():
     Image.Image.save = save_small
     Figure.savefig = lambda *_, **__: None
     engine.runtime.cores_per_process = lambda: 1  # so that predict.py starts no loader process
-    timm.create_model = partial(timm.create_model, depth=2)
+    models.dinov2.SIZES["small"] = 384, 2, 6
 
 
 def run_all(folder):

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import timm
 import torch
 
 import oddspot
@@ -60,7 +59,8 @@ def release(archive, tmp_path, monkeypatch):
         tar.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     expected = read("expected.json")
-    monkeypatch.setattr(timm, "create_model", partial(timm.create_model, **expected["dinov2"]))
+    size = [expected["dinov2"][key] for key in ("embed_dim", "depth", "num_heads")]
+    monkeypatch.setattr("models.dinov2.SIZES", {"small": size})
     return expected
 
 

@@ -27,9 +27,12 @@ def deform_attn(value: Tensor, shapes: Sequence[int], locations: Tensor, weights
     return output
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_kernel(device_type: str) -> bool:
     return trusted_kernel(device_type) is not None
+
+
+# This is `torch.compiler.assume_constant_result`, without the second that its import takes.
+_has_kernel._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _kernel(value: Tensor) -> Kernel:
