@@ -3,7 +3,6 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchvision.ops import nms
 
 CLUSTER_NMS_STEPS = 3
 
@@ -47,6 +46,10 @@ def gather_rows(values: Tensor, rows: Tensor) -> Tensor:
 
 
 def _nms_mask(boxes: Tensor, scores: Tensor, max_iou: float) -> Tensor:
+    if boxes.is_cpu and not torch.compiler.is_compiling():
+        return _cluster_nms_mask(boxes, max_iou, exact=True)
+    from torchvision.ops import nms  # slow to import
+
     masks = [
         torch.zeros_like(image_scores).index_fill(0, nms(image_boxes, image_scores, max_iou), 1)
         for image_boxes, image_scores in zip(boxes, scores, strict=True)
@@ -54,12 +57,14 @@ def _nms_mask(boxes: Tensor, scores: Tensor, max_iou: float) -> Tensor:
     return torch.stack(masks)
 
 
-def _cluster_nms_mask(boxes: Tensor, max_iou: float) -> Tensor:
-    """Approximates NMS of sorted boxes in a fixed number of steps (Zheng et al., 2021)."""
+def _cluster_nms_mask(boxes: Tensor, max_iou: float, exact: bool = False) -> Tensor:
+    """Approaches NMS of sorted boxes in steps (Zheng et al., 2021). Its fixed point is exact."""
     suppresses = (iou(boxes[:, :, None], boxes[:, None]) > max_iou).float().triu(1)
     kept = torch.ones_like(suppresses[:, 0])
-    for _ in range(CLUSTER_NMS_STEPS):
-        kept = ((kept[:, None] @ suppresses)[:, 0] == 0).float()
+    for _ in range(boxes.shape[1] if exact else CLUSTER_NMS_STEPS):
+        before, kept = kept, ((kept[:, None] @ suppresses)[:, 0] == 0).float()
+        if exact and torch.equal(kept, before):
+            break
     return kept
 
 
