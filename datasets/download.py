@@ -1,6 +1,8 @@
 """Downloads and checks the VOC and COCO archives, and the authors' image lists."""
 
+import filecmp
 import hashlib
+import shutil
 import tarfile
 import time
 from collections.abc import Callable
@@ -142,6 +144,24 @@ def _unpack(file: Path, root: Path) -> None:
             _extract_all(file, tar_sizes, lambda member: tar.extract(member, root, filter="data"))
 
 
+def _move_missing(source: Path, root: Path) -> None:
+    """Moves each file of `source` to the same place under `root`, unless a file is there."""
+    edited = []
+    for file in sorted(path for path in source.rglob("*") if path.is_file()):
+        target = root / file.relative_to(source)
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            # A linked folder may lie on another disk, where a move is a copy that can be cut short.
+            Path(shutil.move(file, target.with_name(f".{file.name}.partial"))).replace(target)
+        elif not filecmp.cmp(file, target, shallow=False):
+            edited.append(target)
+    if edited:
+        tqdm.write(
+            f"files that differ from the archive's, kept as they are: {len(edited):,} (such as "
+            f"{edited[0]}); results on them may not compare with published ones"
+        )
+
+
 def download(root: Path, needed: str) -> None:
     """Fetches and unpacks the archive that provides the path `needed`, unless that is done."""
     archive = next(item for item in ARCHIVES if fnmatch(needed, item.provides))
@@ -162,7 +182,9 @@ def download(root: Path, needed: str) -> None:
                 _fetch(archive.url, partial)
                 _check_md5(partial, archive.md5)
                 partial.replace(file)
-            _unpack(file, root)
+            _unpack(file, unpacked := file.with_name(f"{file.name}.unpacked"))
+            _move_missing(unpacked, root)
+            shutil.rmtree(unpacked)
         except (OSError, HTTPException, tarfile.TarError, BadZipFile) as error:
             raise UserError(
                 f"cannot download and unpack {archive.url} ({first_line(error)}); run again to go "

@@ -84,6 +84,18 @@ def test_any_rank_shows_each_phase(serve, tmp_path, monkeypatch, capsys):
     assert (tmp_path / "coco/a").exists()
 
 
+def test_a_file_that_is_there_already_is_kept_and_named_if_it_differs(serve, tmp_path, capsys):
+    serve("a.zip", zipped(a="new", b="new", c="new"))
+    (tmp_path / "coco").mkdir()
+    (tmp_path / "coco/b").write_text("old")
+    (tmp_path / "coco/c").write_text("new")
+    download.download(tmp_path, "coco/a")
+    found = {path.name: path.read_text() for path in (tmp_path / "coco").iterdir()}
+    assert found == {"a": "new", "b": "old", "c": "new"}
+    assert f"kept as they are: 1 (such as {tmp_path / 'coco/b'})" in capsys.readouterr().out
+    assert not list(tmp_path.glob(".downloads/*/"))
+
+
 def test_there_must_be_room_for_an_archive_and_its_contents(serve, tmp_path, monkeypatch):
     serve("a.zip", zipped(a="x" * 10**6))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1.4e6))
