@@ -34,7 +34,7 @@ def main() -> None:
     if name in ("-h", "--help"):
         print(__doc__)
     elif name in COMMANDS:
-        sys.argv[0] = f"oddspot {name}"  # as its --help should name it
+        sys.argv[0] = f"oddspot {name}"  # as its help and its errors should name it
         COMMANDS[name](flags)
     else:
         raise UserError(f"there is no command {name}{nearest(name, COMMANDS)}; see oddspot --help")

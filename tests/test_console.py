@@ -2,12 +2,15 @@
 
 import os
 import pty
+import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.conftest import ROOT, TWO_PROCESSES, command
+import main_open_world
+from oddspot.__main__ import main as installed
+from tests.conftest import ROOT, TWO_PROCESSES, command, error_of
 
 CHATTY = """
 import os, sys
@@ -71,3 +74,18 @@ def test_torchruns_report_ends_with_our_line(tmp_path):
     done = command(*TWO_PROCESSES, tmp_path / "failing.py", env={"PYTHONPATH": str(ROOT)})
     last = done.stderr.rstrip("=\n").splitlines()[-1]
     assert (done.returncode, last.strip()) == (1, "error: a.json is cut short; save it again")
+
+
+def test_advice_names_the_command_that_the_user_has(tmp_path, monkeypatch, capsys):
+    flags = ["--benchmark=scenes", "--task=2", f"--output={tmp_path}"]
+    assert "`torchrun main_open_world.py --task 1" in error_of(capsys, main_open_world.main, *flags)
+    monkeypatch.setattr(sys, "argv", ["oddspot", "open-world", *flags])
+    assert "`oddspot open-world --task 1" in error_of(capsys, lambda _: installed())
+
+    for name in ("open-world", "ood", "predict", "score", "export"):
+        monkeypatch.setattr(sys, "argv", ["oddspot", name, "--help"])
+        with pytest.raises(SystemExit):
+            installed()
+    shown = capsys.readouterr().out
+    assert "torchrun --nproc-per-node 4 -m oddspot open-world --task 1" in shown
+    assert not re.search(r"(python|torchrun) .*\.py ", shown)

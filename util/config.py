@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import NoneType
 from typing import Annotated, Any, Literal, NoReturn, TypeVar, get_args, get_origin, get_type_hints
 
+from util.commands import as_started
 from util.errors import UserError, nearest
 
 C = TypeVar("C")
@@ -32,7 +33,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, description: str | None, arguments: str = "", summary: str = "") -> None:
         super().__init__(
-            description=description,
+            description=as_started(description or ""),
             usage=f"%(prog)s [flags] {arguments}".strip(),
             allow_abbrev=False,
             formatter_class=_Formatter,
@@ -57,7 +58,7 @@ class _ShowSummary(argparse.Action):
         super().__init__(nargs=0, default=argparse.SUPPRESS, **options)
 
     def __call__(self, parser: Any, *_: Any, **__: Any) -> NoReturn:
-        print(parser.format_usage(), parser.description or "", parser.summary, sep="\n", end="")
+        print(parser.format_usage(), parser.description, parser.summary, sep="\n", end="")
         raise SystemExit(0)
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
+from util.commands import as_started
 from util.console import tolerant_console
 
 
@@ -42,7 +43,7 @@ def one_line_errors() -> Iterator[None]:
         try:
             yield
         except (UserError, OSError) as error:
-            line = f"error: {error}"
+            line = as_started(f"error: {error}")
             print(f"\n{line}", file=sys.stderr, flush=True)  # a progress bar may be unfinished
             _tell_torchrun(line)
             raise SystemExit(1) from None
