@@ -195,3 +195,21 @@ def test_help_breaks_no_name_at_a_hyphen(capsys, monkeypatch):
     for columns in range(60, 100, 3):
         monkeypatch.setenv("COLUMNS", str(columns))
         assert not re.search(r"\w-\n", help_of(OOD, "--help-all", capsys))
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--backbone=dinov2_base", "train_general_head.py --backbone"),
+        ("--backbone-weights=facebook/dinov2-with-registers-small", "reads only dinov2_small"),
+        ("--fine-tune", "a frozen DINOv2"),
+        ("--backbone=dinov2_base --general-head=none", None),
+        ("--backbone=dinov2_base --preset=paper", None),
+        ("--backbone=dinov2_base --preset=laptop --benchmark=mowod", None),
+        ("--epochs=1", None),
+    ],
+)
+def test_a_user_is_told_when_flags_cost_the_general_head(tmp_path, capsys, flags, words):
+    parse_open_world(OPEN_WORLD, [f"--benchmark={tmp_path}", *flags.split()])
+    said = capsys.readouterr().out
+    assert "no general head" in said and words in said if words else not said

@@ -32,6 +32,7 @@ from util.config import (
 )
 from util.errors import UserError
 from util.files import read_json
+from util.process import log
 
 OOD_BUILT_IN = (*ID_CLASSES, *INCREMENTAL, *OPEN_VOCABULARY)  # the default comes first
 
@@ -163,6 +164,23 @@ def _require_data(typed: Mapping[str, Any], downloading: bool) -> None:
         require_data_folder(Path(typed["data"]))
 
 
+def _note_missing_general_head(config: Config) -> None:
+    """Says so if other flags have cost a user's dataset the general head that it would get."""
+    is_laptop = config.run.preset == "laptop" and is_custom(config.data.benchmark)
+    if not is_laptop or config.model.has_general_head:
+        return
+    if config.model.fits_general_head:
+        cause = "the packaged one reads only dinov2_small with DINOv2's own weights"
+        fix = "scripts/train_general_head.py --backbone NAME trains one for --general-head"
+    else:
+        cause = "it needs --dense-queries, --objectness, --width 96 and a frozen DINOv2"
+        fix = "--general-head none hides this line"
+    log(
+        f"this run has no general head, since {cause}. It will find fewer unknown objects, and "
+        f"cannot be taught in 0 epochs; {fix}"
+    )
+
+
 def parse_open_world(
     parser: Parser, argv: Sequence[str] | None
 ) -> tuple[Command, dict[str, Any], Machine]:
@@ -178,7 +196,9 @@ def parse_open_world(
     if task > 4 and not opens_checkpoint and not is_custom(benchmark):
         raise UserError(f"task is {task}, but must be from 1 to 4; --teach adds more")
     if command.eval or not opens_checkpoint:  # else what is valid depends on the checkpoint
-        make_config(typed | {"benchmark": benchmark}, task)  # raises before torch is imported
+        config = make_config(typed | {"benchmark": benchmark}, task)  # raises before torch loads
+        if task == 1 and not command.eval and "general_head" not in typed:
+            _note_missing_general_head(config)
     if "pseudo_labels" in typed and typed.get("cue", "none") != "none":
         raise UserError("--pseudo-labels takes the place of --cue; pass one of them")
     _require_data(typed, command.download)
