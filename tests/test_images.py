@@ -114,6 +114,13 @@ def test_a_12_bit_grey_image_may_have_alpha(grey, tmp_path):
     assert difference(read_image(path), grey).max() <= 1
 
 
+@pytest.mark.parametrize("ink", [0, 255])
+def test_a_drawing_in_one_colour_shows_on_its_transparent_background(grey, tmp_path, ink):
+    alpha = grey if ink else 255 - grey
+    Image.fromarray(np.dstack([np.full_like(grey, ink)] * 3 + [alpha])).save(tmp_path / "a.png")
+    assert difference(read_image(tmp_path / "a.png"), grey).max() == 0
+
+
 def test_a_turned_tiff_is_turned_once(grey, tmp_path):
     Image.fromarray(np.rot90(grey)).save(tmp_path / "a.tif", tiffinfo={274: 6})
     assert upright_size(tmp_path / "a.tif") == (128, 96)

@@ -107,6 +107,22 @@ def test_each_yolo_export_in_a_folder_has_its_class_names(tmp_path):
     assert objects_of(tmp_path) == {"x": [("dog", BOX)], "y": [("bolt", BOX)]}
 
 
+def test_what_may_give_yolo_boxes_the_wrong_class_or_image_is_counted(tmp_path):
+    write(write_yolo(tmp_path) / "classes.txt", "dog\n\ncat\n\n\n")
+    assert counted(tmp_path, "blank lines")[0] == 1
+    write_image(tmp_path / "images/000005.jpg", seed=1)
+    assert "000005.txt" in counted(tmp_path, "match several images")[1]
+    path = write(tmp_path / "data.yaml", "train: images\nnc: 2\nnames: [background, dog, cat]")
+    assert counted(path, "`nc`")[0] == 1
+
+
+def test_repeated_boxes_and_the_parts_of_voc_objects_are_counted(tmp_path):
+    boxes = {"x": [("dog", BOX), ("cat", BOX), ("dog", BOX)], "y": [("dog", BOX)]}
+    file = write_voc(tmp_path, boxes) / "Annotations/y.xml"
+    write(file, file.read_text().replace("</object>", "<part><name>head</name></part></object>"))
+    assert counted(tmp_path, "repeat another")[0] == counted(tmp_path, "parts")[0] == 1
+
+
 def test_crowds_are_counted_and_can_be_trained_on(tmp_path):
     path = write_coco(tmp_path / "a.json")
     each_annotation(path, lambda item: {"iscrowd": item["category_id"] == 1})
@@ -326,6 +342,7 @@ GBK_XML = voc_xml([("螺栓", BOX)])
         (with_file("b.txt", "0 .5 .5 .1 .1"), "no label file matches an image"),
         (with_file("a.json", {"shapes": [{"label": "a", "shape_type": "blob"}]}), "type 'blob'"),
         (with_file("train.txt", ""), "train.txt lists no images"),
+        (lambda root: write(root / "a.HEIC", "").parent, "convert it to JPEG or PNG"),
         (misnamed_labels, "train_labels to that folder"),
         (lambda root: write_yolo(root, labels="label"), "label to that folder"),
     ],

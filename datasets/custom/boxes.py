@@ -78,9 +78,13 @@ def mend_boxes(samples: list[Sample], report: InputReport) -> list[Sample]:
     clipped = boxes.clip(0, limits)
     is_kept = (clipped[:, 2:] - clipped[:, :2] > 1).all(1)  # in VOC, no width reads as 1
     image_of = np.repeat(np.arange(len(samples)), [len(sample.labels) for sample in samples])
+    labels = np.concatenate([np.zeros(0), *(sample.labels for sample in samples)])
+    _, firsts = np.unique(np.column_stack([image_of, labels, boxes]), axis=0, return_index=True)
+    is_repeat = ~np.isin(np.arange(len(boxes)), firsts)
     faults = {
         "boxes that are empty or outside their image, dropped": ~is_kept,
         "boxes that reach past their image, clipped": is_kept & _leave_image(boxes, limits),
+        "boxes that repeat another of their class, kept as two objects": is_kept & is_repeat,
     }
     for what, is_faulty in faults.items():
         if is_faulty.any():

@@ -10,8 +10,9 @@ from typing import Any
 import yaml
 
 from datasets.custom.paths import SPLIT_NAMES, as_on_disk, split_named
+from datasets.formats.yolo import read_class_names
 from util.errors import UserError
-from util.files import read_bytes, read_lines
+from util.files import read_bytes
 from util.report import InputReport
 
 KEYS = (*SPLIT_NAMES, "path", "tasks", "superclasses", "names", "crowds")
@@ -66,11 +67,15 @@ def read_description(file: Path, report: InputReport) -> Description:
         raise UserError(f"{file}: `superclasses` must hold lines such as `fastener: [bolt, nut]`")
     if content.get("crowds", "ignore") not in ("ignore", "objects"):
         raise UserError(f"{file}: `crowds` must be ignore or objects")
+    names = _class_names(file, content.get("names", []), report)
+    if names and content.get("nc", str(len(names))) != str(len(names)):
+        what = "YAML files whose `nc` is not the number of their `names`, read by the names"
+        report.add(what, file, advice="a name too many or too few shifts the later classes")
     return Description(
         _located_splits(file, splits, content),
         [_texts(file, "tasks", task) for task in tasks],
         {group: _texts(file, "superclasses", members) for group, members in groups.items()},
-        _class_names(file, content.get("names", [])),
+        names,
         keypoints="kpt_shape" in content,
         crowds_are_objects=content.get("crowds") == "objects",
         files=[file],
@@ -114,9 +119,9 @@ def _refuse_typo(file: Path, key: str, content: dict[str, Any], missing: set[str
             )
 
 
-def _class_names(file: Path, names: Any) -> dict[int, str]:
+def _class_names(file: Path, names: Any, report: InputReport) -> dict[int, str]:
     if isinstance(names, str) and (file.parent / names).is_file():
-        names = read_lines(file.parent / names)
+        return read_class_names(file.parent / names, report)
     if not isinstance(names, dict):
         return dict(enumerate(_texts(file, "names", names)))
     if not all(map(str.isdecimal, names)):

@@ -1,6 +1,7 @@
 """Reads the files of a user's dataset, in whichever format they are, and finds their images."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -22,9 +23,9 @@ from datasets.formats.labelme import embedded_image, is_labelme, parse_labelme
 from datasets.formats.shapes import shapes_to_sample
 from datasets.formats.voc import parse_voc, read_ids
 from datasets.formats.xml_files import read_xml
-from datasets.formats.yolo import read_yolo
+from datasets.formats.yolo import read_class_names, read_yolo
 from util.errors import UserError
-from util.files import read_json, read_lines
+from util.files import read_json
 from util.image_files import files_under, is_image
 from util.report import InputReport
 from util.structures import Sample, name_key
@@ -53,6 +54,7 @@ class DatasetReader:
         self.root, self.description, self.subset, self.report = root, description, subset, report
         self.categories = CategoryIndex(report)
         self.files_under = cache(partial(files_under, report=report))
+        self.class_names = cache(partial(read_class_names, report=report))
         self.accounted: set[Path] = set(description.files)  # files that were read, or counted
         self.missing: set[Path] = set()  # images that annotations name in vain
         self.unlabelled: set[Path] = set()  # images that are counted as having no label file
@@ -273,6 +275,9 @@ class DatasetReader:
         unlabelled = [image for image in images if image not in files]
         if orphans:
             self.report.add("label files that match no image, ignored", orphans[0], len(orphans))
+        if shared := [file for file, uses in Counter(files.values()).items() if uses > 1]:
+            what = "label files that match several images, given to each"
+            self.report.add(what, shared[0], len(shared), "give each image a different name")
         if unlabelled and 2 * len(orphans) >= len(unlabelled) and not self.subset:
             what = "images without a label file, left out since the unmatched files may be theirs"
             self.report.add(what, unlabelled[0], len(unlabelled), "give both the same name")
@@ -304,7 +309,7 @@ class DatasetReader:
                     f"{source} has YOLO labels but no class names; add classes.txt, or pass a "
                     "data.yaml with names"
                 )
-            names, file = dict(enumerate(read_lines(found_file))), found_file
+            names, file = self.class_names(found_file), found_file
             self.accounted.add(file)
         labels = dict(zip(names, self.categories.labels(list(names.values()), file), strict=True))
         self.categories.set_ids([(label, number, "") for number, label in labels.items()], file)

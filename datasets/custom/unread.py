@@ -14,6 +14,7 @@ OTHER_FORMATS = {  # by suffix: what such a file is, and what to do
     (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"): "an archive; unpack it, and pass the folder",
     (".csv", ".tsv", ".xlsx", ".xls"): f"a table (CSV or spreadsheet), which is not read; {EXPORT}",
     (".tfrecord", ".record", ".parquet", ".jsonl"): f"in a format that is not read; {EXPORT}",
+    (".heic", ".heif", ".dcm"): "an image that Pillow does not read; convert it to JPEG or PNG",
 }
 ANNOTATION_SUFFIXES = (".json", ".xml", ".csv", *YAML_SUFFIXES)
 PAGED_SUFFIXES = (".gif", ".tif", ".tiff")

@@ -51,6 +51,7 @@ def parse_voc(
                 names.append(_text(item, "name"))
                 rows.append([float(_text(box, edge)) for edge in EDGES])
                 difficult.append(_is_difficult(item))
+        report.add("boxes of objects' parts, ignored", annotation, len(root.findall("object/part")))
         boxes = np.array(rows).reshape(-1, 4)
         if not np.isfinite(boxes).all():
             raise ValueError("a box is not finite")

@@ -8,12 +8,24 @@ import numpy as np
 from datasets.formats.shapes import ENCLOSED
 from util.boxes import enclosing_box
 from util.errors import UserError
-from util.files import read_lines
+from util.files import read_bytes, read_lines
 from util.images import upright_size
 from util.report import InputReport
 from util.structures import Array, Sample
 
 MAX_FRACTION = 1.5  # a box may reach past the image, but a larger value is in pixels
+
+
+def read_class_names(file: Path, report: InputReport) -> dict[int, str]:
+    """Returns the name of each class number, from a file with one name on each line."""
+    names = read_lines(file)
+    report.add(
+        "blank lines among class names, given no class number",
+        file,
+        sum(not line.strip() for line in read_bytes(file).rstrip().splitlines()),
+        "if one stands for a class, write a name there",
+    )
+    return dict(enumerate(names))
 
 
 def read_yolo(
