@@ -13,6 +13,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from datasets.benchmark import BaseBenchmark, FolderConfig, deterministic_subset
 from datasets.coco_classes import ALIASES
+from datasets.custom.unread import count_unread
 from datasets.data_folder import DataFolder
 from datasets.formats.bdd import read_bdd
 from datasets.formats.coco import read_coco, with_sizes
@@ -21,6 +22,8 @@ from datasets.formats.voc import read_ids
 from datasets.scenes.cache import CLASSES, read_scenes
 from util.config import require
 from util.errors import UserError
+from util.image_files import distinct_ids, files_under, is_image
+from util.images import upright_size
 from util.process import log
 from util.structures import ClassSplit, Sample, relabelled
 
@@ -50,8 +53,8 @@ class OodDataConfig(FolderConfig):
     ] = ()
     ood_sets: Annotated[
         tuple[str, ...],
-        "coco, openimages, or any COCO-format set as FILE or FILE=IMAGES. Without it, coco, and "
-        "openimages if it is there",
+        "coco, openimages, a folder of images, or any COCO-format set as FILE or FILE=IMAGES. "
+        "Without it, coco, and openimages if it is there",
         "SET",
     ] = ()
     leave_out: Annotated[str | None, "a list of OOD images' ids not to score", "FILE"] = None
@@ -186,13 +189,16 @@ class OodBenchmark(BaseBenchmark, ABC):
         return sets
 
     def _ood_set(self, given: str) -> tuple[str, ImageSet]:
-        """Returns the name and the images of coco, openimages, FILE or FILE=IMAGES."""
+        """Returns the name and the images of coco, openimages, FOLDER, FILE or FILE=IMAGES."""
         if given == "coco":
             return given, self._coco_set()
         if given == "openimages":
             return given, self._open_images_set()
+        if (folder := Path(given).resolve()).is_dir():
+            return folder.name, ImageSet(f"the images of {folder.name}", self._read_folder(folder))
         path, _, images = (given, "", "") if Path(given).exists() else given.partition("=")
-        file = Path(path)
+        if is_image(file := Path(path)):
+            raise UserError(f"--ood-sets {given} is one image; pass its folder, or a COCO file")
         return file.stem, ImageSet(file.name, self._read_other(file, Path(images or file.parent)))
 
     def _coco_set(self) -> ImageSet:
@@ -212,6 +218,14 @@ class OodBenchmark(BaseBenchmark, ABC):
 
     def _coco(self) -> list[Sample]:
         return self.data.coco("val2017", lambda name, _: self.classes.label_or_unknown(name))
+
+    def _read_folder(self, folder: Path) -> list[Sample]:
+        """Reads images without their labels, so that every one counts as OOD."""
+        files = files_under(folder, self.report)
+        paths = list(filter(is_image, files))
+        count_unread(sorted(set(files) - set(paths)), self.report)
+        ids = distinct_ids(paths) if paths else []
+        return list(map(Sample, ids, paths, map(upright_size, paths)))
 
     def _read_other(self, file: Path, images: Path) -> list[Sample]:
         """Reads a COCO file that has classes beyond the benchmark's."""

@@ -370,6 +370,20 @@ def test_an_ood_set_takes_missing_sizes_from_its_images(tmp_path):
     assert [sample.size for sample in benchmark.ood_sets()["other"].samples] == [(64, 48)] * 2
 
 
+def test_an_ood_set_may_be_a_folder_of_images(tmp_path):
+    def ood_sets(path):
+        config = OodDataConfig(benchmark="scenes", ood_sets=(str(path),))
+        return open_ood_benchmark(config).ood_sets()
+
+    with pytest.raises(UserError, match="has no images"):
+        ood_sets(tmp_path)
+    images = [write_image(tmp_path / f"junk/{name}.png") for name in ("a", "more/a")]
+    found = [(sample.path, sample.size) for sample in ood_sets(tmp_path / "junk")["junk"].samples]
+    assert found == [(path, (64, 48)) for path in images]
+    with pytest.raises(UserError, match="is one image; pass its folder"):
+        ood_sets(images[0])
+
+
 def test_percentages_are_refused(tmp_path):
     boxes = {"a": [("dog", (n, n, n + 70, n + 70)) for n in range(20)]}
     path = write_coco(tmp_path / "a.json", boxes)

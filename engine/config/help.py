@@ -39,7 +39,7 @@ common flags:
   --benchmark NAME    voc, bdd, scenes, or the path of your own dataset
                       iOD: voc-10+10, voc-15+5, voc-19+1, scenes-6+4
                       OCA: coco-open-vocabulary, scenes-open-vocabulary
-  --ood-sets SET ...  the OOD test sets: coco, openimages or COCO-format files
+  --ood-sets SET ...  coco, openimages, COCO-format files or folders of images
   --data DIR          the folder that holds VOCdevkit/, coco/ and the rest
   --download          fetch the VOC and COCO archives that are missing
   --eval              evaluate every run under --output, and print their table
