@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import main_open_world
+import score
 from oddspot.__main__ import main as installed
 from tests.conftest import ROOT, TWO_PROCESSES, command, error_of
 
@@ -89,3 +90,13 @@ def test_advice_names_the_command_that_the_user_has(tmp_path, monkeypatch, capsy
     shown = capsys.readouterr().out
     assert "torchrun --nproc-per-node 4 -m oddspot open-world --task 1" in shown
     assert not re.search(r"(python|torchrun) .*\.py ", shown)
+
+
+def test_a_file_in_place_of_a_folder_or_the_reverse_is_said_in_words(tmp_path, capsys):
+    (file := tmp_path / "notes").touch()
+    line = error_of(
+        capsys, main_open_world.main, "--benchmark=scenes", "--max-images=2", "--output", file
+    )
+    assert line.endswith("notes/task1 needs a folder where a file is; choose another path")
+    line = error_of(capsys, score.main, "--benchmark=scenes", "--max-images=2", tmp_path)
+    assert line == f"error: {tmp_path} is a folder; pass a file"

@@ -12,6 +12,12 @@ from pathlib import Path
 from util.commands import as_started
 from util.console import tolerant_console
 
+SYSTEM_ADVICE: dict[type[Exception], str] = {
+    IsADirectoryError: "is a folder; pass a file",
+    NotADirectoryError: "needs a folder where a file is; choose another path",
+    PermissionError: "is closed to this user; change its permissions, or choose another path",
+}
+
 
 class UserError(Exception):
     """Reports bad input, in one line that names the cause and the fix."""
@@ -36,6 +42,12 @@ def _tell_torchrun(line: str) -> None:
     partial.replace(path)
 
 
+def _with_advice(error: Exception) -> str:
+    """Returns the error's text, or for a system's common ones the file and the fix."""
+    path, advice = getattr(error, "filename", None), SYSTEM_ADVICE.get(type(error))
+    return f"{path} {advice}" if path and advice else str(error)
+
+
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     """Decorates a command so that bad input ends it with one line and status 1."""
@@ -43,7 +55,7 @@ def one_line_errors() -> Iterator[None]:
         try:
             yield
         except (UserError, OSError) as error:
-            line = as_started(f"error: {error}")
+            line = as_started(f"error: {_with_advice(error)}")
             print(f"\n{line}", file=sys.stderr, flush=True)  # a progress bar may be unfinished
             _tell_torchrun(line)
             raise SystemExit(1) from None
