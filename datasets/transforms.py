@@ -1,6 +1,7 @@
 """Resizing and augmentation, on 8-bit images with Pillow's antialiasing bilinear filter."""
 
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple
 
@@ -54,6 +55,11 @@ class ImageConfig:
         if self.views is None or self.view_budget is None:
             return self.views
         return min(self.views, max(self.whole_views, self.view_budget // image_count))
+
+    def implied(self, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns a long side that grows with a typed short side, and so does not hold it back."""
+        in_proportion = self.long_side * flags.get("short_side", 0) // self.short_side
+        return {"long_side": max(self.long_side, min(in_proportion, MAX_SIDE))}
 
     def scaled(self, factor: float) -> "ImageConfig":
         """Returns the settings for one fixed size, `factor` times that of test images."""

@@ -65,6 +65,11 @@ class ModelConfig:
                 "the general head needs --dense-queries, --objectness, --width 96 and a frozen "
                 "DINOv2; pass --general-head none"
             )
+        if self.general_head == "packaged" and self.backbone != "dinov2_small":
+            raise UserError(
+                f"the packaged general head reads only dinov2_small, not {self.backbone}; pass "
+                "--general-head none, or a file of scripts/train_general_head.py"
+            )
         allowed = f"a multiple of 32 and of the {self.heads} heads"
         require(self, "width", allowed, lambda width: width % 32 == width % self.heads == 0)
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from datasets.transforms import fitted_size
 from engine.config.command import ood_parser, open_world_parser, parse_ood, parse_open_world
 from engine.config.ood_presets import make_ood_config, ood_flags
 from engine.config.open_world_presets import make_config, task_flags
@@ -213,3 +214,24 @@ def test_a_user_is_told_when_flags_cost_the_general_head(tmp_path, capsys, flags
     parse_open_world(OPEN_WORLD, [f"--benchmark={tmp_path}", *flags.split()])
     said = capsys.readouterr().out
     assert "no general head" in said and words in said if words else not said
+
+
+@pytest.mark.parametrize(
+    ("flags", "size"),
+    [
+        ({"short_side": 840}, (1120, 840)),
+        ({"short_side": 840, "long_side": 700}, (700, 525)),
+        ({"short_side": 210}, (280, 210)),
+    ],
+)
+def test_a_typed_short_side_is_not_held_back_by_the_presets_long_side(flags, size):
+    flags = {"benchmark": "scenes", "preset": "laptop"} | flags
+    for images in (make_config(flags, 1).images, make_ood_config(flags).images):
+        assert fitted_size((640, 480), images.short_side, images.long_side) == size
+
+
+def test_the_packaged_head_is_refused_on_another_backbone_of_its_width(tmp_path):
+    flags = {"benchmark": str(tmp_path), "backbone": "dinov2_small_reg"}
+    with pytest.raises(UserError, match="reads only dinov2_small"):
+        make_config(flags | {"general_head": "packaged"}, 1)
+    assert make_config(flags | {"general_head": "head.safetensors"}, 1).model.has_general_head

@@ -52,7 +52,7 @@ def area_ratio(images: ImageConfig, flags: Mapping[str, Any]) -> float:
 
 def implied_by_images(images: ImageConfig, flags: Mapping[str, Any]) -> dict[str, Any]:
     """Returns what keeps the preset from overruling a typed size or number of views."""
-    implied: dict[str, Any] = {}
+    implied = images.implied(flags)
     if "short_side" in flags:
         implied |= {"train_sides": (), "crop": False}
     if "views" in flags:

@@ -57,7 +57,8 @@ def _evaluate_table(
         log(summary)
     records, folders = [], []
     for checkpoint in checkpoints:
-        task, config = checkpoint.task, override_sections(checkpoint.config, changes)
+        task, implied = checkpoint.task, checkpoint.config.images.implied(changes)
+        config = override_sections(checkpoint.config, implied | dict(changes))
         log(f"{benchmark.name}, task {task}: evaluating {checkpoint.path}")
         if config.evaluation.eval_on == "train":  # each task has its own list
             images = evaluation_set(config, benchmark, task, [])
