@@ -4,9 +4,9 @@ import hashlib
 import math
 from collections.abc import Callable
 
-import torch
 from torch import Tensor, nn
 
+from models.layers import product_dtype
 from models.vit import PATCH, VisionTransformer
 
 SIZES = {  # width, depth, heads
@@ -61,9 +61,7 @@ class PatchFeatures(nn.Module):
         if sizes is None and self.cache is None:
             return self.compute(pixels).permute(0, 3, 1, 2)
         height, width = (side // PATCH for side in pixels.shape[2:])
-        dtype = pixels.dtype
-        if torch.is_autocast_enabled(pixels.device.type):
-            dtype = torch.get_autocast_dtype(pixels.device.type)
+        dtype = product_dtype(pixels)
         maps = pixels.new_empty(len(pixels), height, width, 2 * self.width, dtype=dtype)
         for index in range(len(pixels)):
             columns, rows = width, height

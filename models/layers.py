@@ -3,18 +3,23 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from itertools import pairwise
-from typing import Any
+from itertools import pairwise, product
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.weak import WeakTensorKeyDictionary
 
 PRIOR_LOGIT = -math.log(99)  # every sigmoid starts at 0.01
 LARGE_PRODUCT = 2**26  # multiplications; below this, preparing a convolution costs too much
 ROWS_AT_ONCE = 1536
+
+Activation = Literal["none", "relu", "gelu"]
+
+_PACKED = WeakTensorKeyDictionary()  # a frozen weight's dtype and version, and its packed copy
 
 
 def runs_on_cpu(x: Tensor) -> bool:
@@ -70,11 +75,43 @@ def _dropout_mask(shape: torch.Size, dropout: float) -> Tensor:
     return torch.from_numpy((draws >= round(dropout * 2**16)).view(np.uint8)).view(shape)
 
 
+def product_dtype(x: Tensor) -> torch.dtype:
+    """Returns the dtype that a matrix product of `x` has, under autocast or without it."""
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+
+
+def _suits_onednn(*tensors: Tensor) -> bool:
+    """Tells whether oneDNN's own operators, which have no gradient, can take these tensors."""
+    if not runs_on_cpu(tensors[0]) or not torch.backends.mkldnn.is_available():
+        return False
+    dtype = product_dtype(tensors[0])
+    has_bf16 = dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return (dtype == torch.float32 or has_bf16) and not any(x.requires_grad for x in tensors)
+
+
+def _frozen_linear(x: Tensor, layer: nn.Linear, activation: Activation) -> Tensor:
+    """Calls the fused operator of `torch.compile`, on weights that stay in oneDNN's layout."""
+    dtype, weight = product_dtype(x), layer.weight
+    stamp = dtype, weight._version
+    if weight not in _PACKED or _PACKED[weight][0] != stamp:
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), ROWS_AT_ONCE)
+        _PACKED[weight] = stamp, packed
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(
+        x.to(dtype), _PACKED[weight][1], layer.bias.to(dtype), activation, [], "none"
+    )
+    return output
+
+
 class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, activation: Activation = "none") -> Tensor:
         if not _is_large(x, self):
-            return F.linear(x, self.weight, self.bias)
-        return _as_rows(_product(_as_pixels(x), self.weight, self.bias), x)
+            output = F.linear(x, self.weight, self.bias)
+        elif _suits_onednn(x, self.weight) and not self.weight.is_inference():  # has no version
+            return _frozen_linear(x, self, activation)
+        else:
+            output = _as_rows(_product(_as_pixels(x), self.weight, self.bias), x)
+        return output if activation == "none" else getattr(F, activation)(output)
 
 
 class Dropout(nn.Dropout):
@@ -88,8 +125,8 @@ class Dropout(nn.Dropout):
 
 def feed_forward(x: Tensor, first: Linear, second: Linear, drop: Dropout) -> Tensor:
     """Computes second(drop(relu(first(x)))), with one hidden tensor, not four, if it is large."""
-    if not _is_large(x, first):
-        output: Tensor = second(drop(first(x).relu()))
+    if not (_is_large(x, first) and first.weight.requires_grad):
+        output: Tensor = second(drop(first(x, "relu")))
         return output
     hidden, weight = _product(_as_pixels(x), first.weight, first.bias), second.weight
     if drop.training and drop.p:
@@ -109,16 +146,18 @@ def fused_attention(*arguments: Any) -> Tensor:
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Attends over (B, heads, N, C). At an image's size, two convolutions beat the CPU kernel."""
-    if not runs_on_cpu(query) or query.requires_grad or not 400 <= query.shape[2] <= 4000:
-        return fused_attention(query, key, value)
-    spare = -key.shape[2] % 32  # softmax is three times as fast on rows of whole vectors
-    key, value = (F.pad(x, (0, 0, 0, spare)) for x in (key * key.shape[3] ** -0.5, value))
-    mask, mixed = F.pad(key.new_zeros(query.shape[2]), (0, spare), value=-1e4), []
-    for q, k, v in zip(*(x.flatten(0, 1) for x in (query, key, value)), strict=True):
-        weights = _as_rows(_product(_as_pixels(q), k, mask), q).softmax(-1)
-        mixed.append(_as_rows(_product(_as_pixels(weights), v.T), q))
-    return torch.stack(mixed).view(query.shape)
+    """Attends over (B, heads, N, C), and returns (B, N, heads·C).
+
+    At an image's size, oneDNN's products and softmax beat PyTorch's fused CPU kernel.
+    """
+    images, heads, tokens, channels = query.shape
+    if not _suits_onednn(query) or not 400 <= tokens <= 4000:
+        return fused_attention(query, key, value).transpose(1, 2).flatten(2)
+    mixed, key = query.new_empty(images, tokens, heads, channels), key * channels**-0.5
+    for image, head in product(range(images), range(heads)):
+        q, k, v = (x[image, head].to_mkldnn() for x in (query, key, value.mT))
+        mixed[image, :, head] = F.linear(F.linear(q, k).softmax(-1), v).to_dense()
+    return mixed.flatten(2)
 
 
 class MLP(nn.Module):

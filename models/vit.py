@@ -37,7 +37,7 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        output: Tensor = self.proj(attention(query, key, value).transpose(1, 2).flatten(2))
+        output: Tensor = self.proj(attention(query, key, value))
         return output
 
 
@@ -53,7 +53,7 @@ class FeedForward(nn.Module):
             gate, value = self.fc1(x).chunk(2, -1)
             hidden = F.silu(gate) * value
         else:
-            hidden = F.gelu(self.fc1(x))
+            hidden = self.fc1(x, "gelu")
         output: Tensor = self.fc2(hidden)
         return output
 

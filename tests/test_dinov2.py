@@ -37,6 +37,19 @@ def test_patch_features_equal_timms_alone_and_beside_a_larger_image(monkeypatch)
     assert not maps[1, :, 2:].any() and not maps[1, :, :, 3:].any()
 
 
+@torch.no_grad()
+def test_features_follow_a_change_of_precision_and_of_weights(monkeypatch):
+    ours, plain = ours_and_timms("dinov2_small", monkeypatch)
+    pixels = torch.randn(1, 3, 280, 294)
+    expected = patch_maps(plain, pixels)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert 1e-4 < (ours(pixels, None) - expected).abs().mean() < 0.02
+    torch.testing.assert_close(ours(pixels, None), expected, atol=1e-4, rtol=0)
+    plain.blocks[0].mlp.fc1.weight.neg_()
+    ours.vit.load_state_dict(plain.state_dict())
+    torch.testing.assert_close(ours(pixels, None), patch_maps(plain, pixels), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("name", ["dinov2_small", "dinov2_base_reg", "dinov2_giant"])
 @torch.no_grad()
 def test_each_kind_has_timms_weights_in_order_and_its_tokens(name, monkeypatch):
