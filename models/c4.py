@@ -5,8 +5,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torchvision.models.resnet import Bottleneck
-from torchvision.ops import FrozenBatchNorm2d
 
 from models.backbone import ResNet, build_backbone, run_blocks, scale_residual_init
 from models.ood_config import RcnnConfig, SrVaeConfig, UncertaintyConfig
@@ -16,6 +14,9 @@ from models.two_stage import RoIOutputs, TwoStage
 
 def _small_last_stage(inputs: int, outputs: int) -> nn.Sequential:
     """Returns blocks shaped like ResNet-50's `layer4`, for a backbone that has none."""
+    from torchvision.models.resnet import Bottleneck  # slow to import
+    from torchvision.ops import FrozenBatchNorm2d
+
     shortcut = nn.Sequential(
         nn.Conv2d(inputs, outputs, 1, 2, bias=False), FrozenBatchNorm2d(outputs)
     )

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import FeaturePyramidNetwork
 
 from models.backbone import build_backbone
 from models.layers import Linear
@@ -20,6 +19,8 @@ class FasterRCNN(TwoStage):
     """
 
     def __init__(self, config: RcnnConfig, classes: int, score_names: Sequence[OodScore]) -> None:
+        from torchvision.ops import FeaturePyramidNetwork  # slow to import
+
         backbone = build_backbone(config.backbone, config.width, config.fine_tune)
         super().__init__(config, backbone, classes)
         self.first_stage = backbone.stage_of(config.finest_stride)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torchvision.ops import batched_nms, nms
 
 from models.roi_align import roi_align
 from util.box_ops import iou
@@ -89,6 +88,8 @@ def batched_nms_topk(
     boxes: Tensor, scores: Tensor, groups: Tensor, iou_threshold: float, topk: int
 ) -> Tensor:
     """Returns the indices of the `topk` best boxes that NMS within each group keeps."""
+    from torchvision.ops import batched_nms, nms  # slow to import
+
     if torch.onnx.is_in_onnx_export():  # batched_nms branches on the number of boxes
         extent = torch.cat([boxes.flatten(), boxes.new_zeros(1)]).max() + 1
         kept: Tensor = nms(boxes + extent * groups[:, None], scores, iou_threshold)

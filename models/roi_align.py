@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import Tensor
 
 from models.layers import runs_on_cpu
@@ -59,6 +58,8 @@ class _WeightedRows(torch.autograd.Function):
 def roi_align(features: Tensor, rois: Tensor, size: int, stride: int) -> Tensor:
     """Pools (R, 5) RoIs, each an image index and a box in pixels, to (R, C, size, size)."""
     if not runs_on_cpu(features) or not len(rois):
+        import torchvision  # slow to import
+
         pooled = torchvision.ops.roi_align(
             features.float(), rois, size, 1 / stride, sampling_ratio=0, aligned=True
         )
