@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,19 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.timing import Row, Setting, photographs, timed
+from benchmarks.timing import ROOT, Row, Setting, photographs, run_python, seconds, timed
 from datasets.loader import GroupedBatchSampler
 from datasets.staged import COCO_NAMES
 from datasets.transforms import ImageConfig
+from util.files import cache_folder
 from util.structures import Sample
 
-ROOT = Path(__file__).parents[1]
 SIZES = ((640, 480), (640, 427), (480, 640), (427, 640), (500, 375), (640, 360), (612, 612))
 SHARES = (0.28, 0.3, 0.12, 0.12, 0.08, 0.05, 0.05)
-
-
-def _run(*words: object) -> None:
-    subprocess.run([sys.executable, *map(str, words)], cwd=ROOT, check=True, capture_output=True)
 
 
 def write_coco(setting: Setting, split: str, images: int, boxes: int) -> Path:
@@ -76,7 +71,7 @@ def padding(setting: Setting) -> Iterator[Row]:
         return float(100 * (1 - sizes.prod(1).sum() / padded_pixels))
 
     title = f"Padding at a batch of {batch_size}, against random batches"
-    yield Row(title, percent(rng.permutation(sizes)), percent(sizes), "%")
+    yield Row(title, [percent(rng.permutation(sizes))], [percent(sizes)], "%")
 
 
 def scoring(setting: Setting) -> Iterator[Row]:
@@ -95,44 +90,55 @@ def scoring(setting: Setting) -> Iterator[Row]:
     (file := setting.folder / "detections.json").write_text(json.dumps(found))
     parse = "import json, sys; [json.load(open(path)) for path in sys.argv[1:]]"
     flags = "--benchmark=sowod", "--subset", "--data", setting.folder / "data"
-    works = partial(_run, "-c", parse, annotations, file), partial(_run, "score.py", *flags, file)
+    works = (
+        partial(run_python, "-c", parse, annotations, file),
+        partial(run_python, "score.py", *flags, file),
+    )
     yield timed("score.py on 5,000 images, against parsing its files", works, setting.repeats)
 
 
-def _until_training(setting: Setting, *flags: str) -> float:
-    words = [sys.executable, "main_open_world.py", "--benchmark=sowod", "--subset", "--cue=none"]
-    words += ["--backbone-weights=none", f"--data={setting.folder / 'data'}", *flags]
-    words += [f"--output={setting.folder / 'run'}", f"--device={setting.device}"]
-    environment = os.environ | {"ODDSPOT_CACHE": str(setting.folder / "cache")}
-    start, seen = time.perf_counter(), b""
+def train_until(setting: Setting, output: Path, marker: bytes, *flags: str) -> None:
+    """Runs `main_open_world.py` with random weights, and ends it once it has printed `marker`."""
+    words = [sys.executable, "main_open_world.py", "--cue=none", "--backbone-weights=none", *flags]
+    words += [f"--output={output}", f"--device={setting.device}"]
+    environment, seen = os.environ | {"ODDSPOT_CACHE": str(_empty_cache(setting))}, b""
     with subprocess.Popen(
         words, cwd=ROOT, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
     ) as run:
         assert run.stderr
-        while b"train:" not in seen:  # the first step's progress bar
+        while marker not in seen:
             seen += (part := os.read(run.stderr.fileno(), 4096))
             assert part, seen.decode()
         run.kill()
-    return time.perf_counter() - start
+
+
+def _empty_cache(setting: Setting) -> Path:
+    """Returns a cache folder that starts with nothing but the compiled kernels."""
+    if not (folder := setting.folder / "cache").exists():
+        folder.mkdir()
+        (kernels := cache_folder() / "kernels").mkdir(parents=True, exist_ok=True)
+        (folder / "kernels").symlink_to(kernels)
+    return folder
 
 
 def start(setting: Setting) -> Iterator[Row]:
     """Times a run from its command to its first step, with an empty cache and a filled one."""
     write_coco(setting, "val2017", 5000, 37_000)
     file = write_coco(setting, "train2017", 118_000, 860_000)
-    begun = time.perf_counter()
-    _run("-c", "import json, sys; json.load(open(sys.argv[1]))", file)
-    parsing = time.perf_counter() - begun
+    parse = "import json, sys; json.load(open(sys.argv[1]))"
+    parsing = seconds(partial(run_python, "-c", parse, file))
+    flags = "--benchmark=sowod", "--subset", f"--data={setting.folder / 'data'}"
+    until_first_step = partial(train_until, setting, setting.folder / "run", b"train:", *flags)
     for title in ("the first time", "again"):
-        yield Row(
-            f"To the first step on 118,000 images, {title}, against parsing",
-            parsing,
-            _until_training(setting),
-        )
+        work = f"To the first step on 118,000 images, {title}, against parsing"
+        yield Row(work, [parsing], [seconds(until_first_step)])
 
 
 def flags(setting: Setting) -> Iterator[Row]:
     """Times each command's `--help`."""
     for script in ("main_open_world", "main_ood", "predict", "score", "export"):
-        works = partial(_run, "-c", "import torch"), partial(_run, f"{script}.py", "--help")
+        works = (
+            partial(run_python, "-c", "import torch"),
+            partial(run_python, f"{script}.py", "--help"),
+        )
         yield timed(f"{script}.py --help, against importing torch", works, 1)

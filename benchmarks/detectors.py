@@ -9,9 +9,12 @@ import resource
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
@@ -19,7 +22,8 @@ from torchvision.ops import FrozenBatchNorm2d
 from torchvision.transforms.functional import to_tensor
 
 import oddspot
-from benchmarks.timing import Row, Setting, in_turns, photographs, timed
+from benchmarks.commands import train_until
+from benchmarks.timing import Row, Setting, in_turns, photographs, seconds, timed, write_dataset
 from datasets.coco_classes import coco_classes
 from datasets.loader import BatchSpec, collate, load_step
 from datasets.ood import ID_CLASSES
@@ -40,6 +44,7 @@ from util.images import read_image
 from util.process import tune_allocators
 
 PRECISIONS: tuple[Precision, ...] = ("fp32", "bf16")
+WARM_UP_STEPS, TIMED_STEPS = 2, 3
 
 
 class Side:
@@ -166,8 +171,38 @@ def o1o(setting: Setting) -> Iterator[Row]:
         ("Training step", [peer.step, *(side.step for side in ours)]),
     ):
         theirs, *times = in_turns(works, setting.repeats)
-        for precision, seconds in zip(PRECISIONS, times, strict=True):
-            yield Row(f"{title} in {precision}, against transformers in fp32", theirs, seconds)
+        for precision, taken in zip(PRECISIONS, times, strict=True):
+            yield Row(f"{title} in {precision}, against transformers in fp32", theirs, taken)
+
+
+def _step_through_command(setting: Setting, precision: Precision, output: Path) -> float:
+    """Returns the median time of a run's steps, by its own log. The first ones grow the heap."""
+    side, steps = Side(setting, precision), WARM_UP_STEPS + TIMED_STEPS
+    count, (_, short_side) = len(side.samples), side.spec.images[0][1].size
+    data = write_dataset(setting.folder / f"{count} in a step", 2 * count, side.image.size)
+    flags = [f"--benchmark={data}", "--preset=paper", f"--precision={precision}", "--no-crop"]
+    flags += [f"--short-side={short_side}", f"--batch-size={count}", f"--steps={steps}"]
+    train_until(setting, output, b"train: 100%", *flags, "--log-every=1")
+    log = EventAccumulator(str(output / "task1/tensorboard/train")).Reload()
+    rates = [event.value for event in log.Scalars("images_per_second")]
+    return float(count / median(rates[WARM_UP_STEPS:]))
+
+
+def training(setting: Setting) -> Iterator[Row]:
+    """Times a step of `main_open_world.py`, with a new run in each round."""
+    peer = TransformersDetr(setting, "fp32")
+    for _ in range(WARM_UP_STEPS):
+        peer.step()
+    rounds = []
+    for number in range(setting.repeats):
+        ours = [
+            _step_through_command(setting, precision, setting.folder / f"{precision}-{number}")
+            for precision in PRECISIONS
+        ]
+        rounds.append([seconds(peer.step), *ours])
+    theirs, *times = zip(*rounds, strict=True)
+    for precision, step in zip(PRECISIONS, times, strict=True):
+        yield Row(f"Step of the command in {precision}, against transformers in fp32", theirs, step)
 
 
 def compiled(setting: Setting) -> Iterator[Row]:
@@ -231,4 +266,4 @@ def memory(setting: Setting) -> Iterator[Row]:
         theirs = pool.submit(_peak_gigabytes, TransformersDetr, setting, "fp32").result()
         for precision in PRECISIONS:
             ours = pool.submit(_peak_gigabytes, Ours, setting, precision).result()
-            yield Row(f"Peak memory of a step in {precision}, against fp32", theirs, ours, "GB")
+            yield Row(f"Peak memory of a step in {precision}, against fp32", [theirs], [ours], "GB")

@@ -13,8 +13,9 @@ from tempfile import TemporaryDirectory
 import torch
 
 from benchmarks.commands import flags, padding, scoring, start
-from benchmarks.detectors import compiled, memory, o1o, op, sr_vae
+from benchmarks.detectors import compiled, memory, o1o, op, sr_vae, training
 from benchmarks.hand_written import coco_ap, cpu_roi_align
+from benchmarks.laptop import laptop, onnx, predict
 from benchmarks.timing import Setting
 from engine.config.common import Machine
 from engine.runtime import Runtime
@@ -26,7 +27,11 @@ from util.process import progress, tune_allocators
 PARTS = {
     part.__name__: part
     for part in (
+        laptop,
+        onnx,
+        predict,
         o1o,
+        training,
         op,
         sr_vae,
         cpu_roi_align,
@@ -62,9 +67,7 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         setting = Setting(Path(folder), args.device, args.repeats, not args.default_allocator)
         for name in progress(args.parts, "timing"):
-            for work, theirs, ours, unit in PARTS[name](setting):
-                ratio = f"{theirs / ours:.2f}x"
-                table.append([work, f"{theirs:.3g} {unit}", f"{ours:.3g} {unit}", ratio])
+            table += [row.cells() for row in PARTS[name](setting)]
     cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     where = torch.cuda.get_device_name() if Runtime(Machine(device=args.device)).on_gpu else cpu
     libraries = ", ".join(

@@ -1,5 +1,7 @@
 """What the speed benchmarks share: timing in turns, and made-up photographs."""
 
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,8 +12,12 @@ import numpy as np
 import torch
 from PIL import Image
 
+from util.boxes import xyxy_to_xywh
+from util.files import write_json
 from util.structures import Sample
 
+ROOT = Path(__file__).parents[1]
+CLASSES = 20
 TARGETS = 8  # in each image; COCO has about 7
 
 
@@ -25,12 +31,24 @@ class Setting(NamedTuple):
 
 
 class Row(NamedTuple):
-    """Holds one row of the table, which compares a peer with oddspot."""
+    """Holds one row of the table, which compares a peer with oddspot in each round."""
 
     work: str
-    theirs: float
-    ours: float
+    theirs: Sequence[float]
+    ours: Sequence[float]
     unit: str = "s"
+
+    def cells(self) -> list[str]:
+        """Returns the medians, and the range of the rounds' ratios."""
+        ratios = np.divide(self.theirs, self.ours)
+        spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
+        sides = (f"{median(side):.3g} {self.unit}" for side in (self.theirs, self.ours))
+        return [self.work, *sides, f"{median(ratios):.2f}x{spread}"]
+
+
+def run_python(*words: object) -> None:
+    """Runs Python with these arguments in the checkout, and hides its output."""
+    subprocess.run([sys.executable, *map(str, words)], cwd=ROOT, check=True, capture_output=True)
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -42,10 +60,10 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def in_turns(works: Sequence[Callable[[], object]], repeats: int) -> list[float]:
-    """Returns each function's median time, with calls in turn after one round to warm up."""
+def in_turns(works: Sequence[Callable[[], object]], repeats: int) -> list[Sequence[float]]:
+    """Returns each function's times, with calls in turn after one round to warm up."""
     rounds = [[seconds(work) for work in works] for _ in range(repeats + 1)]
-    return [median(times) for times in zip(*rounds[1:], strict=True)]
+    return list(zip(*rounds[1:], strict=True))
 
 
 def timed(work: str, works: Sequence[Callable[[], object]], repeats: int) -> Row:
@@ -62,6 +80,24 @@ def photographs(folder: Path, count: int, size: tuple[int, int] = (640, 480)) ->
         coarse = rng.integers(0, 256, (size[1] // 4, size[0] // 4, 3), np.uint8)
         Image.fromarray(coarse).resize(size).save(path, quality=90)
         boxes = np.sort(rng.uniform(0, size, (TARGETS, 2, 2)), 1).reshape(-1, 4)
-        labels = rng.integers(0, 20, TARGETS)
+        labels = rng.integers(0, CLASSES, TARGETS)
         samples.append(Sample(path.stem, path, size).with_objects(boxes, labels))
     return samples
+
+
+def write_dataset(folder: Path, count: int, size: tuple[int, int]) -> Path:
+    """Writes `count` photographs to train on and one to test, and returns their description."""
+    folder.mkdir(exist_ok=True)
+    test, *train = photographs(folder, count + 1, size)
+    for split, samples in (("train", train), ("test", [test])):
+        images = [{"id": s.id, "file_name": s.path.name} for s in samples]
+        annotations = [
+            {"image_id": s.id, "category_id": label, "bbox": box}
+            for s in samples
+            for label, box in zip(s.labels.tolist(), xyxy_to_xywh(s.boxes).tolist(), strict=True)
+        ]
+        categories = [{"id": label, "name": f"class {label}"} for label in range(CLASSES)]
+        content = {"images": images, "annotations": annotations, "categories": categories}
+        write_json(folder / f"{split}.json", content)
+    (folder / "data.yaml").write_text("train: train.json\ntest: test.json")
+    return folder / "data.yaml"

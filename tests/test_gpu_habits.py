@@ -94,7 +94,7 @@ def test_padding_to_a_multiple_is_marked_as_padding():
 
 def test_steps_need_little_padding_and_an_epoch_has_every_image_once():
     (row,) = padding(None)
-    assert row.ours < 10 and row.theirs > 30
+    assert row.ours[0] < 10 and row.theirs[0] > 30
     samples = read_scenes("train", 48)
     steps = GroupedBatchSampler(samples, ImageConfig(), 6, 6, 0)
     epochs = [[s.id for n in range(e, e + 8) for s, _ in steps.images(n)] for e in (0, 8)]
