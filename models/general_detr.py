@@ -64,7 +64,7 @@ def best_proposals(head: GeneralOutputs, scores: Tensor, extent: Tensor) -> Prop
     """Returns the best boxes by the (B, S) scores, clipped to their images."""
     scores = scores.detach() * (head.points < extent[..., :2]).all(-1)
     scores, rows = F.pad(scores, (0, VOTERS)).topk(VOTERS)
-    rows = rows.clamp(max=len(head.points) - 1)  # a small image repeats its last point
+    rows = rows.clamp(max=head.points.shape[0] - 1)  # a small image repeats its last point
     boxes = gather_rows(head.boxes.detach(), rows).clamp(min=0).minimum(extent)
     return Proposals(rows, boxes, scores)
 
@@ -171,7 +171,7 @@ class GeneralDETR(OneToManyDETR):
         is_part = ioa(boxes, known_boxes).square() * similarity.sqrt()
         holds_known = ioa(known_boxes, boxes).square()
         overlap = ((is_part + holds_known) * known_scores[:, None]).amax(-1)
-        return (distance.clamp(max=FARTHEST) - FARTHEST - overlap / 2).exp()
+        return torch.exp(distance.clamp(max=FARTHEST) - FARTHEST - overlap / 2)
 
     def embed_proposals(self, batch: Batch) -> Tensor:
         """Returns the embeddings of the general head's boxes, as (B, Q, D)."""
