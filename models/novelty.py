@@ -73,7 +73,7 @@ class ClassDistance(nn.Module):
         whitening = vectors * (values.clamp(min=0) + floor).rsqrt()
         logs = (offsets @ whitening).norm(dim=1).clamp(min=1).log()
         usual = (members.T @ logs + PRIOR_OBJECTS * logs.mean()) / (counts + PRIOR_OBJECTS)
-        self.means.copy_(means.where(counts[:, None] > 0, self.means))
+        self.means.copy_(means.where(counts[:, None] > 0, self.means.cpu()))
         self.whitening.copy_(whitening)
         self.usual.copy_(usual.where(counts > 0, -torch.inf))
 
