@@ -2,7 +2,8 @@
 
 As on a card, it is an error to mix devices, to call `.numpy()`, to draw with a CPU's generator, or
 to give a fused optimiser tensors of different layouts. Whatever would make the host wait for the
-device is recorded in `waits`. Real kernels, NCCL and pinned memory are not covered.
+device is recorded in `waits`, and each float64 tensor on it in `doubles`, since Apple's GPUs have
+none. Real kernels, NCCL and pinned memory are not covered.
 
 It patches PyTorch for good, so it needs a process to itself.
 """
@@ -44,17 +45,22 @@ CUDA_ANSWERS = {
 }
 
 waits = []  # "file:line why" for each
+doubles = set()  # "file:line" for each
 state = SimpleNamespace(in_backward=False)
 
 
-def record_wait(why):
+def product_line():
     frame = sys._getframe(1)
     while frame.f_back:  # up to the innermost line of the product
         file = frame.f_code.co_filename
         if file.startswith(ROOT) and "site-packages" not in file and file != __file__:
             break
         frame = frame.f_back
-    waits.append(f"{frame.f_code.co_filename.removeprefix(ROOT)}:{frame.f_lineno} {why}")
+    return f"{frame.f_code.co_filename.removeprefix(ROOT)}:{frame.f_lineno}"
+
+
+def record_wait(why):
+    waits.append(f"{product_line()} {why}")
 
 
 class OnGpu(torch.Tensor):
@@ -67,6 +73,8 @@ class OnGpu(torch.Tensor):
             cls, *layout, dtype=on_cpu.dtype, device=GPU, dispatch_device=True
         )
         self.on_cpu = on_cpu
+        if on_cpu.dtype == torch.float64:
+            doubles.add(product_line())
         return self
 
     def __repr__(self):

@@ -24,17 +24,21 @@ from models.backbone import Normalize
 from models.ops import kernels
 from scripts.compare_weights import write_lesson
 from tests.conftest import ROOT, command, read
-from tests.pretend_gpu import pretend_gpu, waits
+from tests.pretend_gpu import doubles, pretend_gpu, waits
 
 SHORT = "--benchmark=scenes --max-images=3 --max-steps=2 --batch-size=2 --workers=0"
 OPEN_WORLD, OOD = f"main_open_world {SHORT} --short-side=56", f"main_ood {SHORT} --optimizer=sgd"
+ON_DINOV2 = "--preset=laptop --backbone-weights=none --decoder-layers=1"
+LESSON = "--teach=lesson/objects.json"
 COMMANDS = {
     "o1o": f"{OPEN_WORLD} --encoder-layers=1 --decoder-layers=2 --pseudo-score=0.1 --output=o1o",
-    "laptop": f"{OPEN_WORLD} --preset=laptop --backbone-weights=none --decoder-layers=1"
-    " --output=laptop",
-    "teach": f"{OPEN_WORLD} --checkpoint=laptop/task1 --teach=lesson/objects.json --output=laptop"
+    "laptop": f"{OPEN_WORLD} {ON_DINOV2} --output=laptop",
+    "teach": f"{OPEN_WORLD} --checkpoint=laptop/task1 {LESSON} --output=laptop"
     " --max-steps=1 --optimizer=adamw",
     "discover": "predict --checkpoint=laptop/task2 --output=found --discover lesson",
+    "general": f"{OPEN_WORLD} {ON_DINOV2} --general-head=packaged --output=general",
+    "closed_form": f"{OPEN_WORLD} --checkpoint=general/task1 {LESSON} --output=general --epochs=0",
+    "discover_general": "predict --checkpoint=general/task2 --output=found --discover lesson",
     "sr_vae": f"{OOD} --output=sr_vae",
     "plain": f"{OOD} --method=plain --max-steps=1 --output=plain",
     "predict": "predict --checkpoint=sr_vae --output=found_ood lesson",
@@ -46,6 +50,7 @@ WAITS = {
     ("o1o", "ProposalNetwork"): 1,  # its sampled boxes
     ("laptop", "O1ODenseDETR"): 0,
     ("teach", "O1ODenseDETR"): 0,
+    ("general", "O1OGeneralDETR"): 0,
     ("plain", "FasterRCNN"): 8,  # 3 for each image's proposals and NMS, and 2 for sampling
     ("sr_vae", "SRVAE"): 9,  # and 1 for the foreground boxes
 }
@@ -63,6 +68,11 @@ def outcomes(tmp_path_factory):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_no_command_mixes_devices(outcomes, name):
     assert outcomes[name]["error"] is None, outcomes[name]["error"]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_only_the_kernels_check_puts_float64_on_the_device(outcomes, name):
+    assert [line for line in outcomes[name]["doubles"] if not line.startswith("models/ops")] == []
 
 
 @pytest.mark.parametrize(("name", "model"), WAITS)
@@ -87,7 +97,8 @@ def test_training_batches_are_padded_to_32_unless_their_sides_are_whole_patches(
 
 def test_planted_bugs_are_caught(outcomes):
     assert "found cuda:0 and cpu" in outcomes["a tensor left on the CPU"]["error"]
-    assert len(outcomes["a needless wait"]["waits"]["O1O"]) == WAITS["o1o", "O1O"] + 1
+    careless = outcomes["a needless wait, in float64"]
+    assert len(careless["waits"]["O1O"]) == WAITS["o1o", "O1O"] + 1 and careless["doubles"]
 
 
 def run_command(line):
@@ -102,6 +113,7 @@ def run_command(line):
         worst[model] = max(worst.get(model, []), waits[:], key=len)
         return losses
 
+    doubles.clear()
     (program, *flags), error, started = line.split(), None, time.process_time()
     with patch.object(Trainer, "step", counted_step), redirect_stdout(StringIO()) as output:
         try:
@@ -113,6 +125,7 @@ def run_command(line):
         "output": output.getvalue(),
         "error": error,
         "waits": worst,
+        "doubles": sorted(doubles),
         "seconds": seconds,
         "shapes": shapes,
     }
@@ -141,7 +154,9 @@ def run_all(folder):
     normalize = Normalize.forward
     bugs = {
         "a tensor left on the CPU": lambda *args: normalize(*args) * torch.ones(1),
-        "a needless wait": lambda *args: normalize(*args) * bool(args[1].sizes.any()),
+        "a needless wait, in float64": lambda layer, batch: (
+            normalize(layer, batch) * bool(batch.sizes.double().any())
+        ),
     }
     with pretend_gpu():
         results = {name: run_command(line) for name, line in COMMANDS.items()}
