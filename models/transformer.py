@@ -116,7 +116,9 @@ class EncoderLayer(Layer):
         self.self_attn = DeformableAttention(config)
 
     def forward(self, x: Tensor, position: Tensor, reference: Tensor, levels: Levels) -> Tensor:
-        return by_rows(self.update, x, self.self_attn.sample(x + position, reference, x, levels))
+        sampled = self.self_attn.sample(x + position, reference, x, levels)
+        # Chunks are the slower way, but they decide which dropout masks a seed draws.
+        return by_rows(self.update, x, sampled) if self.training else self.update(x, sampled)
 
     def update(self, x: Tensor, sampled: Tensor) -> Tensor:
         x = self.norm1(x + self.drop(self.self_attn.output_proj(sampled)))

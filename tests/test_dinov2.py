@@ -1,10 +1,14 @@
 """Our DINOv2 against timm's."""
 
+import subprocess
+import sys
+
 import pytest
 import timm
 import torch
 
 from models.dinov2 import SIZES, PatchFeatures, timm_name
+from tests.conftest import ROOT
 
 
 def ours_and_timms(name, monkeypatch):
@@ -58,3 +62,12 @@ def test_each_kind_has_timms_weights_in_order_and_its_tokens(name, monkeypatch):
     pixels = torch.randn(2, 3, 42, 56)
     torch.testing.assert_close(ours(pixels, None), patch_maps(plain, pixels), atol=1e-4, rtol=0)
     torch.testing.assert_close(ours.vit(pixels), plain(pixels), atol=1e-4, rtol=0)
+
+
+def test_building_it_imports_none_of_the_libraries_that_take_seconds():
+    code = (
+        "import sys, engine.build, engine.runtime, models.backbone;"
+        "models.backbone.build_backbone('dinov2_small', 32);"
+        "print(*{'timm', 'torchvision', 'torch._dynamo'} & set(sys.modules))"
+    )
+    assert not subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).strip()
