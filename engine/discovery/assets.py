@@ -30,8 +30,9 @@ def store_image(output: Path, name: str, path: Path, image: Image.Image) -> dict
     copy, preview = f"{ASSETS}/images/{stem}{suffix}", f"{ASSETS}/previews/{stem}.jpg"
     with path.open("rb") as source, atomic_write(output / copy, durable=False) as file:
         shutil.copyfileobj(source, file)
-    reduced = image.copy()
-    reduced.thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
+    scale = min(1, PREVIEW_SIDE / max(image.size))  # Pillow's thumbnail of a strip can be empty
+    width, height = (max(1, round(scale * side)) for side in image.size)
+    reduced = image.resize((width, height), reducing_gap=2)
     with atomic_write(output / preview, durable=False) as file:
         reduced.save(file, "JPEG", quality=85)
     return {
