@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor, bfloat16, nn
 
 from datasets.benchmark import is_custom
 from engine.config.ood import OodConfig
@@ -81,7 +81,9 @@ class Checkpoint(Generic[C]):
         """Returns a digest of the weights alone."""
         state = hashlib.sha256()
         for name in sorted(self.weights):
-            state.update(self.weights[name].cpu().numpy().tobytes())
+            tensor = self.weights[name].cpu()
+            tensor = tensor.float() if tensor.dtype == bfloat16 else tensor  # NumPy lacks that type
+            state.update(tensor.numpy().tobytes())
         return state.hexdigest()[:16]
 
     def require(self, benchmark: str | None, task: int | None) -> None:
