@@ -284,7 +284,10 @@ def test_on_a_pretrained_backbone_every_method_fits_distance_and_predicts_with_i
     assert "| sr_vae " in printed and 'line "sr_vae: distance" by default' in printed
     metrics = read(run / "metrics.json")
     assert 0 < metrics["ood"]["distance"]["shapes"]["auroc"] < 100
-    assert metrics["stored"]["gamma"]["distance"] < 0 < metrics["stored"]["gamma"]["sr_vae"]
+    gammas = metrics["stored"]["gamma"]
+    assert gammas["distance"] < 0 and gammas["distance"] != gammas["sr_vae"]
+    for score in ("distance", "sr_vae"):  # each γ suits its score
+        assert metrics["ood"][score]["shapes"]["id_accepted_at_stored_gamma"] > 50
     assert oddspot.load(run).scoring == "distance"
     assert oddspot.load(run, scoring="sr_vae").scoring == "sr_vae"
 

@@ -44,6 +44,7 @@ from tests.conftest import (
     write_dataset,
     write_noise,
 )
+from util.files import cache_folder
 from util.tensorboard import read_losses
 
 pytestmark = pytest.mark.usefixtures("no_figures")  # `trained` has them
@@ -150,7 +151,7 @@ def test_unknown_objects_annotations_change_nothing(trained, tmp_path, monkeypat
         ]
 
     monkeypatch.setattr(benchmarks, "read_scenes", scrambled)
-    shutil.rmtree(f"{os.environ['ODDSPOT_CACHE']}/proposals-v1")
+    shutil.rmtree(*cache_folder().glob("proposals-v*"))
     open_world(*SCENES, "--output", tmp_path)
     assert same_weights(tmp_path / "task1", trained / "task1")
 
@@ -252,7 +253,7 @@ def test_stopped_after_every_write_it_ends_as_an_unbroken_run(run_copy, tmp_path
     flags = ["--task", 2, "--checkpoint", run_copy / "task1", "--seed", 7, "--dropout", 0.1]
     flags += ["--later-lr-drops", 0.5, "--save-every", 0, "--log-every", 1, "--max-images", 8]
     open_world(*flags, "--output", tmp_path / "unbroken")
-    shutil.rmtree(f"{os.environ['ODDSPOT_CACHE']}/proposals-v1")
+    shutil.rmtree(*cache_folder().glob("proposals-v*"))
     replace_file, written = os.replace, set()
 
     def replace_then_die(source, target):
