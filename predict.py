@@ -7,7 +7,7 @@ examples:
   python predict.py --output found --discover photos/
   python predict.py --checkpoint runs/scenes/o1o/task1 --output found photos/ clip.mp4
   python predict.py --checkpoint runs/parts/o1o/task1 --output found --discover new_photos/
-  python predict.py --checkpoint runs/parts/o1o/task1 --output found --yolo new_photos/
+  python predict.py --checkpoint parts.onnx --output found --yolo new_photos/
 """
 
 import atexit
@@ -45,8 +45,8 @@ def get_parser() -> Parser:
         "--checkpoint",
         type=Path,
         metavar="PATH",
-        help="the folder of a task or an OOD run, a checkpoint, or an official O1O .pth. "
-        "Without it, every object is unknown",
+        help="the folder of a task or an OOD run, a checkpoint, a file of export.py, or an "
+        "official O1O .pth. Without it, every object is unknown",
     )
     add("--output", type=Path, default="predictions", metavar="DIR", help="default: predictions")
     add("--discover", action="store_true", help="also write discover.html and discovered.json")
@@ -70,9 +70,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     tune_allocators()
     atexit.register(gc.freeze)  # or exiting would search all of torch for garbage
 
-    from engine.deploy.detector import Detector  # torch is slow to import
+    from engine.deploy.load import load_detector  # slow to import
 
-    detector = Detector(args.checkpoint, options)
+    detector = load_detector(args.checkpoint, options)
     # Teaching will need the features of discovered images again, but of few of a video's frames.
     has_video = any(source.is_video for source in inputs)
     if "feature_cache" in args or (args.discover and not has_video):

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from models.backbone import Backbone
 from util.batch import Batch
+from util.structures import DisplayThresholds
 
 
 class Predictions(NamedTuple):
@@ -16,14 +17,6 @@ class Predictions(NamedTuple):
     scores: Tensor  # (N,)
     labels: Tensor  # (N,); an unknown object has the label after the last class
     extras: dict[str, Tensor]  # (N,) each: an OOD detector's "roi_confidence" and "ood_scores"
-
-
-class DisplayThresholds(NamedTuple):
-    """Holds the lowest scores that are shown by default, and the most unknowns in one image."""
-
-    known: float
-    unknown: float
-    max_unknowns: int | None = None
 
 
 class DetectionModel(Protocol):

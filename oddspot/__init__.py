@@ -10,15 +10,15 @@ __version__ = "0.1.0"
 
 
 def load(checkpoint: str | PathLike[str] | None = None, **options: Any) -> "Detector":
-    """Opens the folder of a task or an OOD run, a checkpoint, or an official O1O file.
+    """Opens the folder of a task or an OOD run, a checkpoint, an ONNX file or an official file.
 
     Without one, the detector knows no class, and calls every object unknown.
 
-    The options are `predict.py`'s flags, with underscores: min_score, short_side, scoring,
+    The options are `predict.py`'s flags, with underscores: min_score, short_side, tiles, scoring,
     precision, device and font; for an official file benchmark, task and threshold; and for an
     open-vocabulary detector names, which may be a list.
     """
     from engine.config.common import DetectorOptions
-    from engine.deploy.detector import Detector  # torch is slow to import
+    from engine.deploy.load import load_detector
 
-    return Detector(checkpoint, DetectorOptions(**options))
+    return load_detector(checkpoint, DetectorOptions(**options))

@@ -23,7 +23,7 @@ from models.general_head import PACKAGED_WEIGHTS, GeneralHead, local_affinities
 from models.pretrained import load_pretrained
 from models.prototypes import SHRINKAGE, Whitening
 from tests.conftest import error_of, open_world, read, weights_of, write_dataset
-from tests.test_export import compare
+from tests.test_export import assert_loads_as, write
 from util.boxes import iou
 from util.errors import UserError
 from util.structures import ClassSplit
@@ -128,12 +128,15 @@ def test_a_run_trains_is_taught_in_closed_form_and_by_training_and_exports(tmp_p
     assert second["is_trained"].tolist() == [True, True, False, True]
     assert torch.equal(second["dense.output.weight"], first["dense.output.weight"])
     before, after = (oddspot.load(run / task, precision="fp32") for task in ("task1", "task2"))
-    batch = before.prepare(Image.open(lesson.with_name("1.png")))
+    batch = before.to_batch([before.prepare(Image.open(lesson.with_name("1.png"))).views[0].pixels])
     with torch.no_grad():
         old, new = (detector.model.last_layer(batch)["class"] for detector in (before, after))
     torch.testing.assert_close(new[..., :2], old[..., :2])
     assert new[..., 2].sigmoid().max() > 0.1
-    compare(run / "task2", tmp_path / "model.onnx", [(84, 56), (112, 154)])
+    graph = write(run / "task2", exported := tmp_path / "model.onnx").graph
+    assert sum(node.op_type == "MatMulInteger" for node in graph.node) == 8  # 4 in each block
+    for size in ((84, 56), (112, 154)):  # in 8 and 16 bits, NMS may keep some other boxes
+        assert_loads_as(exported, run / "task2", size, share=0.8, pixels=1, score=0.02)
 
     lesson = write_dataset(tmp_path / "screws", ["screw"], seed=2)
     open_world("--checkpoint", run / "task2", "--teach", lesson)  # 0 epochs is not inherited

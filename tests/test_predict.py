@@ -21,6 +21,8 @@ from datasets.custom.dataset import CustomDataset
 from datasets.scenes.cache import CLASSES, read_scenes
 from datasets.transforms import fitted_size
 from engine.deploy.detector import Detector
+from engine.features import pretrained_feature_maps
+from models.novelty import box_embedding
 from tests.conftest import error_of, read, stamps, write_noise
 from util import images
 from util.errors import UserError
@@ -129,6 +131,32 @@ def test_loading_draws_no_random_weights(trained):
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def test_a_batch_gives_each_image_what_it_gets_alone(trained, scene, monkeypatch):
+    detector = oddspot.load(trained / "task1", min_score=0, precision="fp32")
+    photos = [scene, scene.resize((50, 90)), scene.rotate(30), scene.rotate(60), scene.rotate(90)]
+    alone, sizes = detector(photos), []
+    detector.model.backbone.register_forward_pre_hook(lambda _, x: sizes.append(len(x[0])))
+    detector.batch_size = 4
+    for found, expected in zip(detector(photos), alone, strict=True):
+        assert found.scores == pytest.approx(expected.scores, abs=1e-5)
+        assert found.boxes[0] == pytest.approx(expected.boxes[0], abs=1e-2)
+    assert sorted(sizes) == [1, 1, 3]
+
+
+def test_embedding_takes_no_second_pass(trained, scene):
+    detector, passes = oddspot.load(trained / "task1", precision="fp32"), []
+    scene = scene.crop((0, 0, 96, 64))  # in whole cells
+    prepared, backbone = detector.prepare(scene), detector.model.backbone
+    with torch.no_grad():
+        (maps,) = pretrained_feature_maps(backbone, detector.to_batch([prepared.views[0].pixels]))
+    backbone.register_forward_hook(lambda *_: passes.append(1))
+    (found,) = detector.predict([prepared])
+    boxes = np.array([[10, 20, 50, 60], [60, 5, 90, 30]])
+    cells = boxes * np.tile(np.divide(prepared.views[0].pixels.shape[1::-1], scene.size), 2) / 8
+    expected = box_embedding(maps, torch.from_numpy(cells).float()).numpy()
+    assert detector.embed(found, boxes) == pytest.approx(expected, abs=1e-5) and passes == [1]
+
+
 # The inputs
 
 
@@ -176,10 +204,12 @@ def test_one_bad_input_costs_no_other(run, tmp_path, capsys, monkeypatch, name):
         Image.new("RGB", (5, 5)).save(bad, "PNG")
         real = Detector.predict
 
-        def out_of_memory(self, batch, size):
-            return np.empty(2**50) if size == (5, 5) else real(self, batch, size)
+        def out_of_memory(self, batch):
+            sizes = [image.size for image, _ in batch]
+            return np.empty(2**50) if (5, 5) in sizes else real(self, batch)
 
         monkeypatch.setattr(Detector, "predict", out_of_memory)
+        monkeypatch.setattr(Detector, "batch_size", 3)  # as on a GPU
     else:
         bad.write_bytes(content[:800] if name == "b.jpg" else content[2:])
     assert str(bad) in error_of(capsys, run, "in")

@@ -7,7 +7,7 @@ import pytest
 import main_open_world
 import oddspot
 import predict
-from engine.deploy import detector
+from engine.deploy import torch_detector
 from engine.untrained import untrained_checkpoint
 from tests.conftest import error_of, open_world, read, write_dataset
 
@@ -18,7 +18,9 @@ QUICK = ["--general-head=packaged", "--backbone-weights=none", "--short-side=56"
 
 def test_a_bare_folder_becomes_a_detector(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(detector, "untrained_checkpoint", lambda _: untrained_checkpoint(SMALL))
+    monkeypatch.setattr(
+        torch_detector, "untrained_checkpoint", lambda _: untrained_checkpoint(SMALL)
+    )
     lesson = write_dataset(tmp_path / "bolts", ["bolt"], count=4)
     found = oddspot.load(min_score=0)(lesson.with_name("1.png"))
     assert set(found.names) == {"unknown"}

@@ -252,6 +252,14 @@ class Detections:
             self, boxes=self.boxes[keep], scores=self.scores[keep], labels=self.labels[keep]
         )
 
+    def joined(self, others: Sequence[Self]) -> Self:
+        """Returns these detections with the others appended."""
+        boxes, scores, labels = (
+            np.concatenate([getattr(part, name) for part in (self, *others)])
+            for name in ("boxes", "scores", "labels")
+        )
+        return replace(self, boxes=boxes, scores=scores, labels=labels)
+
 
 @dataclass(frozen=True, slots=True)
 class OodDetections(Detections):
@@ -264,6 +272,22 @@ class OodDetections(Detections):
         scores = {name: values[keep] for name, values in self.ood_scores.items()}
         chosen = Detections.select(self, keep)
         return replace(chosen, confidence=self.confidence[keep], ood_scores=scores)
+
+    def joined(self, others: Sequence[Self]) -> Self:
+        parts = (self, *others)
+        scores = {
+            n: np.concatenate([part.ood_scores[n] for part in parts]) for n in self.ood_scores
+        }
+        confidence = np.concatenate([part.confidence for part in parts])
+        return replace(Detections.joined(self, others), confidence=confidence, ood_scores=scores)
+
+
+class DisplayThresholds(NamedTuple):
+    """Holds the lowest scores that are shown by default, and the most unknowns in one image."""
+
+    known: float
+    unknown: float
+    max_unknowns: int | None = None
 
 
 class FileIds(NamedTuple):

@@ -9,6 +9,7 @@ from models.ood_config import OodScore
 from util.config import require, require_at_least_zero, require_fraction, require_positive
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Tiles = Literal["auto", "always", "never"]
 _PRECISION = (
     "the number format of matrix products. auto is bf16 where that is native, but fp32 for weights "
     "that were not trained in bf16"
@@ -119,6 +120,10 @@ class DetectorOptions:
         "benchmark scores it. Default: scores fitted on the training images",
     ] = None
     short_side: Annotated[int | None, "resize images to this. Default: as in testing"] = None
+    tiles: Annotated[
+        Tiles,
+        "auto tiles panoramas, and large images whose objects would be smaller than in training",
+    ] = "auto"
     scoring: Annotated[
         Literal[Scoring, OodScore] | None,
         "default: objectness if the model has it, else paper; for an OOD detector its method's "
@@ -150,3 +155,4 @@ class DetectorOptions:
         require_at_least_zero(self, "feature_cache")
         precisions = get_args(Precision)  # `oddspot.load` has no parser to check it
         require(self, "precision", "auto, fp32, bf16 or fp16", lambda name: name in precisions)
+        require(self, "tiles", "auto, always or never", lambda name: name in get_args(Tiles))

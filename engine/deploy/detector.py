@@ -1,54 +1,99 @@
-"""The detector that `oddspot.load` returns, and that `predict.py` and `export.py` use."""
+"""The detector that `oddspot.load` returns and `predict.py` uses. This part needs no torch."""
 
 import io
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby, islice
 from os import PathLike
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
-import torch
 from PIL import Image
 
-from datasets.loader import collate
-from datasets.transforms import MAX_SIDE, ImageConfig, for_inference
-from engine.checkpoint import Checkpoint, open_checkpoint
-from engine.config.common import DetectorOptions, Machine
-from engine.deploy.restore import restore
-from engine.predictions import postprocess, predict_detections
-from engine.runtime import Runtime
-from engine.untrained import untrained_checkpoint
-from models.novelty import box_embedding
-from util.batch import Batch
+from datasets.transforms import ImageConfig, for_inference
+from engine.config.common import DetectorOptions
+from engine.deploy.tiles import Tiling, TrainingSizes, best_windows, merge, too_large_for
+from evaluation.display import filter_detections
+from util.config import override
 from util.draw import LARGEST_SIDE, draw_detections, load_font
 from util.errors import UserError
 from util.files import file_stamp
 from util.images import from_array, read_image, to_upright_rgb
-from util.structures import Array, Detections, Sample
+from util.structures import Array, ClassSplit, Detections, DisplayThresholds, Sample
 
 ImageLike = str | PathLike[str] | Image.Image | Array
-Size = tuple[int, int]  # width, height
 
 
-class Detector:
+class ModelInfo(NamedTuple):
+    """Holds all that a detector needs besides its network. An ONNX file stores it as metadata."""
+
+    classes: ClassSplit
+    known: int
+    scoring: Any  # one of the model's `scorings`, or None if it has none
+    images: ImageConfig
+    thresholds: DisplayThresholds
+    training_sizes: TrainingSizes | None
+
+
+class View(NamedTuple):
+    """Holds the whole of an image, or one tile, at the model's size."""
+
+    window: Array  # (4,), its corners in the image
+    pixels: Array  # (H, W, 3) uint8
+
+
+class Prepared(NamedTuple):
+    """Holds an upright RGB image, with the views of the first pass."""
+
+    image: Image.Image
+    views: list[View]
+
+
+class Output(NamedTuple):
+    """Holds what the network gave for one view."""
+
+    window: Array
+    found: Detections  # in the pixels of the image
+    features: Any  # what `describe` takes
+
+
+class Found(NamedTuple):
+    """Holds an image's unfiltered detections, and the outputs that they were joined from."""
+
+    size: tuple[int, int]
+    unfiltered: Detections
+    outputs: list[Output]
+
+
+class Detector(ABC):
     """Finds known and unknown objects. Call it on an image, or on a list of images."""
 
-    def __init__(self, checkpoint: str | PathLike[str] | None, options: DetectorOptions) -> None:
-        machine = Machine(
-            device=options.device, precision=options.precision, feature_cache=options.feature_cache
-        )
-        runtime = Runtime(machine)
+    batch_size = 1  # the most views that go through the network at once
+    is_teachable = False
+
+    def __init__(self, info: ModelInfo, options: DetectorOptions) -> None:
         self.font, self.min_score = options.font, options.min_score
         if self.font:
             load_font(13, self.font)  # so that a wrong file is refused now
-        stored = _open(checkpoint, options)
-        self.runtime = runtime.for_weights(stored.provenance)
-        self.model, self.classes, self.scoring = restore(stored, options, self.runtime)
-        self.names = self.classes.names[: self.model.known]
-        self.images = _with_short_side(stored.config.images, options.short_side)
-        self.is_teachable = stored.program == "open_world"
+        sizes = {"short_side": options.short_side or info.images.short_side}
+        self.info = info._replace(images=override(info.images, sizes | info.images.implied(sizes)))
+        self.classes, self.scoring, self.images = info.classes, info.scoring, self.info.images
+        self.names = self.classes.names[: info.known]
+        self.tiling = Tiling(self.images, info.training_sizes, options.tiles)
+
+    @abstractmethod
+    def run(self, pixels: Sequence[Array]) -> list[tuple[Detections, Any]]:
+        """Returns the detections, as fractions, and the features of some views of one size."""
+
+    @abstractmethod
+    def describe(self, features: Any, boxes: Array) -> Array:
+        """Returns the L2-normalised embeddings of boxes, given as fractions of their view."""
+
+    def cache_features(self) -> None:  # noqa: B027 - an ONNX file has none to cache
+        """Keeps a frozen backbone's features of later images in the cache folder, on a CPU."""
 
     @overload
     def __call__(self, image: ImageLike) -> Detections: ...
@@ -58,78 +103,107 @@ class Detector:
         self, image: ImageLike | list[ImageLike] | tuple[ImageLike, ...]
     ) -> Detections | list[Detections]:
         """Detects objects in a path, a PIL image or an array. A list gives a list."""
-        if isinstance(image, list | tuple):
-            return [self(item) for item in image]
-        if isinstance(image, str | PathLike):
-            path = Path(image)
-            rgb = read_image(path)
-            reread = partial(_read_unchanged, path.absolute(), file_stamp(path))
-        else:
-            rgb = to_upright_rgb(image) if isinstance(image, Image.Image) else from_array(image)
-            reread = partial(_decompressed, _compressed(rgb))
-        found = self.postprocess(self.predict(self.prepare(rgb), rgb.size), rgb.size)
-        return replace(found, drawer=partial(_draw, reread, self.font))
+        if not isinstance(image, list | tuple):
+            return self([image])[0]
+        results = []
+        for start in range(0, len(image), self.batch_size):
+            opened = [_open(item) for item in image[start : start + self.batch_size]]
+            founds = self.predict([self.prepare(rgb) for rgb, _ in opened])
+            for found, (_, reread) in zip(founds, opened, strict=True):
+                drawer = partial(_draw, reread, self.font)
+                results.append(replace(self.postprocess(found), drawer=drawer))
+        return results
 
-    def prepare(self, image: Image.Image) -> Batch:
-        """Returns an upright RGB image as a batch of one, at the model's size and on the CPU."""
-        return collate([for_inference(image, _blank_sample(image.size), self.images)])
+    def prepare(self, image: Image.Image) -> Prepared:
+        """Resizes an upright RGB image for the model, or cuts a panorama into tiles."""
+        return Prepared(image, self._views(image, self.tiling.first_pass(image.size)))
 
-    def predict(self, batch: Batch, size: Size) -> Detections:
-        """Returns the unfiltered detections of a prepared image, whose original has this size."""
-        batch, samples = batch.to(self.runtime.device), [_blank_sample(size)]
-        with torch.no_grad(), self.runtime.autocast():
-            (found,) = predict_detections(self.model, batch, samples, self.classes, self.scoring)
-        return found
+    def predict(self, images: Sequence[Prepared]) -> list[Found]:
+        """Returns each image's unfiltered detections. Views of one size share a batch."""
+        outputs = iter(self._outputs([view for image in images for view in image.views]))
+        return [self._refined(image, list(islice(outputs, len(views)))) for image, views in images]
 
-    def postprocess(self, found: Detections, size: Size) -> Detections:
+    def postprocess(self, found: Found) -> Detections:
         """Returns the detections to show, clipped to the image. `min_score=0` changes nothing."""
         if self.min_score == 0:
+            return found.unfiltered
+        thresholds = self.info.thresholds
+        if self.min_score is not None:
+            thresholds = DisplayThresholds(known=self.min_score, unknown=self.min_score)
+        elif thresholds.max_unknowns is not None:
+            limit = thresholds.max_unknowns * len(found.outputs)
+            thresholds = thresholds._replace(max_unknowns=limit)
+        shown = filter_detections(found.unfiltered, *thresholds)
+        return replace(shown, boxes=shown.boxes.clip(0, np.array(found.size * 2, np.float32)))
+
+    def embed(self, found: Found, boxes: Array) -> Array:
+        """Returns each box's embedding as (N, D), from the view that shows it best."""
+        chosen = best_windows(boxes, np.array([output.window for output in found.outputs]))
+        parts = []
+        for index in np.unique(chosen) if len(boxes) else [0]:
+            origin, extent = _origin_and_extent(found.outputs[index].window)
+            fractions = (boxes[chosen == index] - origin) / extent
+            parts.append(self.describe(found.outputs[index].features, fractions.astype(np.float32)))
+        return np.concatenate(parts)[np.argsort(chosen, kind="stable").argsort()]
+
+    def _views(self, image: Image.Image, windows: Array) -> list[View]:
+        views = []
+        for window in windows:
+            part = image if len(windows) == 1 else image.crop(window.tolist())
+            pixels = for_inference(part, Sample("", Path(), part.size), self.images).pixels
+            views.append(View(window, pixels))
+        return views
+
+    def _outputs(self, views: Sequence[View]) -> list[Output]:
+        def shape(index: int) -> tuple[int, ...]:
+            return views[index].pixels.shape
+
+        outputs = {}
+        for _, alike in groupby(sorted(range(len(views)), key=shape), shape):
+            while batch := list(islice(alike, self.batch_size)):  # noqa: B031 - it is used up
+                results = self.run([views[index].pixels for index in batch])
+                for index, (found, features) in zip(batch, results, strict=True):
+                    origin, extent = _origin_and_extent(views[index].window)
+                    found = replace(found, boxes=origin + extent * found.boxes)
+                    outputs[index] = Output(views[index].window, found, features)
+        return [outputs[index] for index in range(len(views))]
+
+    def _refined(self, image: Image.Image, outputs: list[Output]) -> Found:
+        """Joins the first pass's outputs, with those of a second pass if the image needs one."""
+        found = _joined(image, outputs)
+        is_known = found.unfiltered.labels != self.classes.unknown
+        known = found.unfiltered.select(
+            is_known & (found.unfiltered.scores >= self.info.thresholds.known)
+        )
+        tiles = self.tiling.second_pass(image.size, known.boxes)
+        if len(tiles) <= len(outputs):
             return found
-        shown = postprocess(found, self.model, self.scoring, self.min_score)
-        return replace(shown, boxes=shown.boxes.clip(0, np.array(size * 2, np.float32)))
-
-    def embed(self, batch: Batch, size: Size, boxes: Array) -> Array:
-        """Returns the L2-normalised embedding of each box of a prepared image, as (N, D)."""
-        from engine.features import pretrained_feature_maps  # slow to import
-
-        backbone, batch = self.model.backbone, batch.to(self.runtime.device)
-        _, stride = backbone.pretrained_shape
-        with torch.no_grad():
-            with self.runtime.autocast():
-                (features,) = pretrained_feature_maps(backbone, batch)
-            fractions = torch.from_numpy(boxes / (size * 2)).to(features)
-            cells = fractions * batch.sizes.repeat(1, 2) / stride
-            return box_embedding(features, cells).cpu().numpy()
-
-    def cache_features(self) -> None:
-        """Keeps a frozen backbone's features of later images in the cache folder, on a CPU."""
-        self.runtime.place(self.model)
+        large = [output._replace(found=too_large_for(tiles[0], output.found)) for output in outputs]
+        return _joined(image, large + self._outputs(self._views(image, tiles)))
 
 
-def _open(checkpoint: str | PathLike[str] | None, options: DetectorOptions) -> Checkpoint[Any]:
-    if checkpoint is None:
-        for name in ("scoring", "threshold", "benchmark", "task"):
-            if getattr(options, name) is not None:
-                raise UserError(f"--{name} applies to a trained detector; pass --checkpoint")
-        return untrained_checkpoint({})
-    stored = open_checkpoint(Path(checkpoint), options.benchmark, options.task)
-    stored.require(options.benchmark, options.task)
-    return stored
+def _joined(image: Image.Image, outputs: list[Output]) -> Found:
+    windows = np.array([output.window for output in outputs])
+    return Found(image.size, merge(windows, [output.found for output in outputs]), outputs)
 
 
-def _with_short_side(images: ImageConfig, short_side: int | None) -> ImageConfig:
-    """Returns the test size with another short side. The long side's limit grows with it."""
-    short_side = short_side or images.short_side
-    long_side = min(images.long_side * short_side // images.short_side, MAX_SIDE)
-    return replace(images, short_side=short_side, long_side=max(images.long_side, long_side))
-
-
-def _blank_sample(size: Size) -> Sample:
-    return Sample("", Path(), size)
+def _origin_and_extent(window: Array) -> tuple[Array, Array]:
+    """Returns what turns corners, as fractions of a window, into pixels of the image."""
+    origin, end = np.tile(window.astype(np.float32).reshape(2, 2), 2)
+    return origin, end - origin
 
 
 # A result must be able to draw itself without holding the caller's pixels, which are large and may
 # be overwritten. So it keeps a file's path, and of any other image a compressed copy.
+
+
+def _open(image: ImageLike) -> tuple[Image.Image, Callable[[], Image.Image]]:
+    """Returns the upright RGB image, and a function that gives it again."""
+    if isinstance(image, str | PathLike):
+        path = Path(image)
+        return read_image(path), partial(_read_unchanged, path.absolute(), file_stamp(path))
+    rgb = to_upright_rgb(image) if isinstance(image, Image.Image) else from_array(image)
+    return rgb, partial(_decompressed, _compressed(rgb))
 
 
 def _compressed(image: Image.Image) -> bytes:

@@ -1,28 +1,39 @@
 """A detector as one ONNX file of standard operators."""
 
-import json
 import logging
 import os
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import onnx
 import torch
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnxscript import optimizer
 from torch import Tensor, nn
 
 from datasets.transforms import ImageConfig
-from engine.deploy.detector import Detector
-from oddspot import __version__
+from engine.deploy.onnx_compression import halve_weights, quantized
+from engine.deploy.onnx_detector import (
+    EMBEDDINGS,
+    FEATURES,
+    GIVEN,
+    OOD_VALUES,
+    PIXELS,
+    TOP_LIST,
+    metadata,
+)
+from engine.deploy.onnx_display import shown_mask
+from engine.deploy.torch_detector import TorchDetector, predict_with_features
+from models.novelty import box_embedding
 from util.batch import Batch, Targets
 from util.errors import UserError
 from util.files import atomic_write
 from util.outputs import foreign_file_error
-from util.structures import UNKNOWN
 
 OPSET = 18
+FUSED_OPSET = 23  # its Attention and Gelu are faster, but fewer runtimes read it
+OUTPUTS = ("boxes", "scores", "labels", "ood_scores")
 MAX_WEIGHT_BYTES = 2**31 - 2**24  # the format limits a file to 2 GB
 
 
@@ -63,46 +74,42 @@ def resizing(config: ImageConfig) -> onnx.GraphProto:
 class WholeDetector(nn.Module):
     """Wraps a model's `predict` for one image, with plain tensors in and out."""
 
-    def __init__(self, detector: Detector) -> None:
+    def __init__(self, detector: TorchDetector, raw: bool) -> None:
         super().__init__()
-        self.model, self.scoring = detector.model, detector.scoring
+        self.model, self.info, self.raw = detector.model, detector.info, raw
 
-    def forward(self, image: Tensor, pixels: Tensor) -> dict[str, Tensor]:
-        """Returns the detections in the pixels of `image`, of which `pixels` is the resized copy.
+    def forward(
+        self, image: Tensor, pixels: Tensor, given_cells: Tensor, given_boxes: Tensor
+    ) -> dict[str, Tensor]:
+        """Returns the file's `OUTPUTS`, and the inner values that `OnnxDetector` reads.
 
-        Unknown is the label after the known ones.
+        `pixels` is the resized copy of `image`. Unknown is the label after the known ones.
         """
-        pixels = pixels.float()
+        step = self.info.images.multiple  # told that the sides are multiples, tracing is faster
+        pixels = pixels.reshape(*(side // step * step for side in pixels.shape[:2]), 3)
         no_targets = Targets(torch.zeros(1, 0), torch.zeros(1, 0), torch.zeros(1, 0))
-        batch = Batch(pixels[None], _size(pixels)[None], None, no_targets)
-        found = self.model.predict(batch, self.scoring)
-        outputs = {
-            "boxes": found.boxes * _size(image).repeat(2),
-            "scores": found.scores,
-            "labels": found.labels.clamp(max=self.model.known),
-        }
-        if "ood_scores" in found.extras:
-            outputs["ood_scores"] = found.extras["ood_scores"].float()
-        return outputs
+        batch = Batch(pixels.float()[None], _size(pixels)[None], None, no_targets)
+        found, (features,) = predict_with_features(self.model, batch, self.info.scoring)
+        extras = {name: values.float() for name, values in found.extras.items()}
+
+        size, known = _size(image).repeat(2), self.info.known
+        boxes, labels = found.boxes * size, found.labels.clamp(max=known)
+        outputs = {"boxes": boxes, "scores": found.scores, "labels": labels}
+        outputs |= {name: extras[name] for name in OUTPUTS if name in extras}
+        if not self.raw:
+            is_shown = shown_mask(boxes, found.scores, labels, known, self.info.thresholds)
+            outputs["boxes"] = boxes.clamp(min=0).minimum(size)
+            outputs = {name: values[is_shown] for name, values in outputs.items()}
+
+        inner = dict(zip(TOP_LIST + FEATURES, (*found[1:4], *features), strict=True))
+        inner |= dict(zip(OOD_VALUES, extras.values(), strict=False))
+        return outputs | inner | {EMBEDDINGS: box_embedding(given_cells, given_boxes)}
 
 
 def _size(pixels: Tensor) -> Tensor:
     """Returns an image's width and height, as a tensor that follows the input's shape."""
     height, width, _ = pixels.shape
     return torch.stack([torch.scalar_tensor(width), torch.scalar_tensor(height)])
-
-
-def _metadata(detector: Detector) -> dict[str, Any]:
-    thresholds = detector.model.display_thresholds(detector.scoring)
-    return {
-        "names": [*detector.names, UNKNOWN],
-        "scoring": detector.scoring,
-        "short_side": detector.images.short_side,
-        "long_side": detector.images.long_side,
-        "min_known_score": thresholds.known,
-        "min_unknown_score": thresholds.unknown,
-        "oddspot": __version__,
-    }
 
 
 def require_replaceable(path: Path) -> None:
@@ -116,43 +123,74 @@ def require_replaceable(path: Path) -> None:
     raise foreign_file_error(path)
 
 
-def write_onnx(detector: Detector, path: Path) -> None:
-    """Writes the detector, with the resizing of its input and its metadata, as one file."""
-    whole = WholeDetector(detector).eval().requires_grad_(False)
+def write_onnx(detector: TorchDetector, path: Path, raw: bool, int8: bool) -> None:
+    """Writes the detector, with the resizing of its input and its metadata, as one file.
+
+    With `raw`, it returns the whole top list in place of what is shown.
+    """
+    whole = WholeDetector(detector, raw).eval().requires_grad_(False)
+    model = _traced(whole, FUSED_OPSET if int8 else OPSET)
+    backbone = [node.name for node in model.graph.node if _is_in_backbone(node)]
+    for node in model.graph.node:
+        node.ClearField("metadata_props")  # stack traces, with this computer's paths
+    if int8:
+        model = quantized(model, backbone)
+        halve_weights(model.graph)
+    _keep_only_public_ends(model.graph, resizing(detector.images))
+    onnx.helper.set_model_props(model, metadata(detector.info))
+    with atomic_write(path) as file:
+        file.write(model.SerializeToString())
+
+
+def _traced(whole: WholeDetector, opset: int) -> onnx.ModelProto:
     if sum(weights.nbytes for weights in whole.parameters()) > MAX_WEIGHT_BYTES:
         raise UserError("this model's weights pass ONNX's limit of 2 GB; export a smaller backbone")
-    # Four different sides, so that the exporter ties none to another.
-    image = torch.zeros(331, 443, 3, dtype=torch.uint8)
-    pixels = torch.zeros(337, 449, 3, dtype=torch.uint8)
-    free = torch.export.Dim.DYNAMIC
-    for logger in ("torch.onnx", "onnxscript"):
+    # The sides all differ, so that the exporter ties none to another.
+    image, step = torch.zeros(331, 443, 3, dtype=torch.uint8), whole.info.images.multiple
+    pixels = torch.zeros(353 // step * step, 467 // step * step, 3, dtype=torch.uint8)
+    cells = torch.zeros(3, 5, whole.model.backbone.pretrained_shape[0])
+    inputs, free = (image, pixels, cells, torch.zeros(7, 4)), torch.export.Dim.DYNAMIC
+    for logger in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(logger).setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about the exporter's internals
         program = torch.onnx.export(
             whole,
-            (image, pixels),
-            input_names=["image", "pixels"],
-            output_names=list(whole(image, pixels)),
-            opset_version=OPSET,
-            dynamic_shapes={"image": {0: free, 1: free}, "pixels": {0: free, 1: free}},
+            inputs,
+            input_names=["image", PIXELS, *GIVEN],
+            opset_version=opset,
+            dynamic_shapes=(*[{0: free, 1: free}] * 3, {0: free}),
+            optimize=False,
             verbose=False,
         )
     assert program is not None
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this computer's paths
-    for key, value in _metadata(detector).items():
-        program.model.metadata_props[key] = json.dumps(value)
-    model = program.model_proto
-    _prepend(resizing(detector.images), model.graph)
-    with atomic_write(path) as file:
-        file.write(model.SerializeToString())
+    optimizer.fold_constants(program.model)
+    optimizer.optimize(program.model, num_iterations=0)  # its rewriting would double the time
+    for output, name in zip(program.model.graph.outputs, whole(*inputs), strict=True):
+        output.name = name  # only now is a tensor that is returned twice two values
+    return program.model_proto
 
 
-def _prepend(first: onnx.GraphProto, graph: onnx.GraphProto) -> None:
-    """Puts the nodes of `first` before those of `graph`, which takes over its inputs."""
-    first.node.extend(graph.node)
-    for field in ("node", "input"):
+def _is_in_backbone(node: onnx.NodeProto) -> bool:
+    scopes = (entry.value for entry in node.metadata_props if entry.key == "namespace")
+    return any("model.backbone.body" in scope for scope in scopes)
+
+
+def _keep_only_public_ends(graph: onnx.GraphProto, resize: onnx.GraphProto) -> None:
+    """Leaves the graph with `resize`'s input and its `OUTPUTS`. Other ends become inner values."""
+    graph.value_info.extend(graph.input[1:])
+    graph.value_info.extend(value for value in graph.output if value.name not in OUTPUTS)
+    constants = []
+    for value in graph.input[2:]:
+        shape = [side.dim_value or 1 for side in value.type.tensor_type.shape.dim]
+        zeros = onnx.numpy_helper.from_array(torch.zeros(shape).numpy())
+        constants.append(onnx.helper.make_node("Constant", [], [value.name], value=zeros))
+    fields = {
+        "node": [*resize.node, *constants, *graph.node],
+        "input": list(resize.input),
+        "output": [value for value in graph.output if value.name in OUTPUTS],
+    }
+    for field, values in fields.items():
         graph.ClearField(field)
-        getattr(graph, field).extend(getattr(first, field))
-    graph.initializer.extend(first.initializer)
+        getattr(graph, field).extend(values)
+    graph.initializer.extend(resize.initializer)

@@ -2,20 +2,19 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import chain
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain, islice
 from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING, NamedTuple
 
 from PIL import Image
 
-from engine.deploy.detector import Detector
+from engine.deploy.detector import Detector, Found, Prepared
 from engine.deploy.inputs import Input
 from engine.deploy.output_folder import DETECTIONS, DRAWN, NOT_DONE, OutputFolder, file_name
 from engine.discovery.page import GROUPS
 from evaluation.results import write_detections
-from util.batch import Batch
 from util.draw import draw_detections, save_image
 from util.errors import UserError, first_line
 from util.files import write_text
@@ -27,6 +26,14 @@ from util.structures import UNKNOWN, Array, Detections
 if TYPE_CHECKING:
     from engine.deploy.dataset_export import DatasetExport
     from engine.discovery.collect import Discovery
+
+
+class Decoded(NamedTuple):
+    """Holds one image or frame, ready for the model."""
+
+    number: int  # of its file, among the inputs
+    frame: Frame
+    prepared: Prepared
 
 
 class Result(NamedTuple):
@@ -82,8 +89,8 @@ class Prediction:
 
     def run(self, inputs: Sequence[Input]) -> None:
         """Replaces the folder's results, unless not one image could be done."""
-        with deferred_interrupt() as interrupt, prefetched(self._decode(inputs)) as decoded:
-            results = self._detect(inputs, decoded, interrupt)
+        with deferred_interrupt() as interrupt, prefetched(self._batches(inputs)) as batches:
+            results = self._detect(inputs, batches, interrupt)
             if (first := next(results, None)) is None:
                 return
             self.output.clear()
@@ -108,32 +115,45 @@ class Prediction:
             cause = f"{type(error).__name__}: {first_line(error)}"
             self.faults.setdefault(source, f"{source.path} could not be done ({cause})")
 
-    def _decode(self, inputs: Sequence[Input]) -> Iterator[tuple[int, Frame, Batch]]:
-        """Yields each frame with the index of its input, and resized for the model."""
-        for index, source in enumerate(progress(inputs, "detecting", unit="file")):
+    def _decode(self, inputs: Sequence[Input]) -> Iterator[Decoded]:
+        for number, source in enumerate(progress(inputs, "detecting", unit="file")):
             with self._guarded(source):
                 for frame in source.frames(self.every):
-                    yield index, frame, self.detector.prepare(frame.image)
+                    yield Decoded(number, frame, self.detector.prepare(frame.image))
+
+    def _batches(self, inputs: Sequence[Input]) -> Iterator[list[Decoded]]:
+        decoded = self._decode(inputs)
+        while batch := list(islice(decoded, self.detector.batch_size)):
+            yield batch
 
     def _detect(
-        self, inputs: Sequence[Input], decoded: Iterable[tuple[int, Frame, Batch]], interrupt: Event
+        self, inputs: Sequence[Input], batches: Iterable[list[Decoded]], interrupt: Event
     ) -> Iterator[Result]:
         """Yields each frame's result, until they run out or the user interrupts."""
-        detector, index = self.detector, 0
+        number = 0
         try:
-            for index, frame, batch in decoded:
+            for batch in batches:
+                number = batch[0].number
                 if interrupt.is_set():
                     raise KeyboardInterrupt
-                with self._guarded(inputs[index]):
-                    size = frame.image.size
-                    unfiltered = detector.predict(batch, size)
-                    shown = detector.postprocess(unfiltered, size)
-                    embeddings = None
-                    if self.discovery:
-                        embeddings = detector.embed(batch, size, unfiltered.boxes)
-                    yield Result(inputs[index], frame, shown, unfiltered, embeddings)
+                together = self._predict_together(batch)
+                for row, (number, frame, prepared) in enumerate(batch):
+                    with self._guarded(inputs[number]):
+                        found = together[row] if together else self.detector.predict([prepared])[0]
+                        yield self._result(inputs[number], frame, found)
         except KeyboardInterrupt:
-            self.unfinished = inputs[index:]
+            self.unfinished = inputs[number:]
+
+    def _predict_together(self, batch: list[Decoded]) -> list[Found] | None:
+        """Returns the batch's detections, or None if each image must be tried alone."""
+        if len(batch) > 1:
+            with suppress(Exception):  # one image's fault, or too little memory for all
+                return self.detector.predict([decoded.prepared for decoded in batch])
+        return None
+
+    def _result(self, source: Input, frame: Frame, found: Found) -> Result:
+        embeddings = self.detector.embed(found, found.unfiltered.boxes) if self.discovery else None
+        return Result(source, frame, self.detector.postprocess(found), found.unfiltered, embeddings)
 
     def _record(self, results: Iterable[Result]) -> Iterator[tuple[str, str, Detections]]:
         """Counts and saves each result, and yields it for the detections file."""
