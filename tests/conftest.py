@@ -149,13 +149,17 @@ def shallow_dinov2(monkeypatch):
     monkeypatch.setattr("models.dinov2.SIZES", {"small": (384, 2, 6)})
 
 
-@pytest.fixture
-def no_figures(monkeypatch):
+def skip_open_world_figures(monkeypatch):
     """Skips an open-world evaluation's figures, which take most of a small run's time."""
     monkeypatch.setattr("engine.run.plot_losses", lambda *_: None)
     monkeypatch.setattr("engine.open_world.evaluate.plot_class_report", lambda *_: None)
     blank = Image.new("RGB", (1, 1))
     monkeypatch.setattr("engine.open_world.evaluate._draw_figures", lambda *_: blank)
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    skip_open_world_figures(monkeypatch)
 
 
 @pytest.fixture
@@ -197,8 +201,12 @@ def write_dataset(folder, names, count=3, seed=0, suffix="png"):
 
 @pytest.fixture
 def downloads(tmp_path):
+    return write_downloads(tmp_path / "data")
+
+
+def write_downloads(root):
     """A made-up VOC and COCO. COCO's image i shows a class of each task but task i % 4 + 1."""
-    root, rng, names = tmp_path / "data", np.random.default_rng(0), coco_classes("mowod").names
+    rng, names = np.random.default_rng(0), coco_classes("mowod").names
     lists = {
         (2007, "trainval"): ["000005", "000007", "000009"],
         (2007, "test"): ["000001", "000002"],

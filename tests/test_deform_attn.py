@@ -129,15 +129,21 @@ def test_no_compiler_warns_once_and_runs(tmp_path):
     assert done.stderr.count("slower PyTorch path") == 1
 
 
-def test_a_killed_build_does_not_hang_and_no_point_reads_outside_the_map(tmp_path):
-    folder = tmp_path / "kernels" / build("cpu.cpp")[1].name
+def test_a_killed_build_does_not_hang_and_no_point_reads_outside_the_map(tmp_path, monkeypatch):
+    """This build has 16-byte vectors, as Arm's NEON has, and must pass its check to be used."""
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    folder = tmp_path / "kernels" / building._build_folder("cpu.cpp").name
     (folder / "tmp1234").mkdir(parents=True)
     for left_behind in ("build.lock", "tmp1234/lock", "kernel.so", "verified"):
         (folder / left_behind).touch()
     compiler = tmp_path / "g++"  # with the standard library's bounds checks
     compiler.write_text('#!/bin/sh\nexec c++ -D_GLIBCXX_ASSERTIONS "$@"\n')
     compiler.chmod(0o755)
-    environment = {"ODDSPOT_CACHE": str(tmp_path), "CXX": str(compiler)}
+    environment = {
+        "ODDSPOT_CACHE": str(tmp_path),
+        "CXX": str(compiler),
+        "ATEN_CPU_CAPABILITY": "default",
+    }
     done = command(sys.executable, "-c", USE_THE_OP, env=environment)
     assert done.stdout.split() == ["0.25"], done.stderr
     assert (folder / "kernel.so").stat().st_size and "slower" not in done.stderr
@@ -237,11 +243,9 @@ def test_the_cuda_kernel_fills_half_of_each_card_without_spilling(accesses):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CPU")
-@pytest.mark.parametrize("capability", ["avx2", "default"])
-def test_narrower_vectors_pass_the_check(capability):
-    """`default` has 16-byte vectors, as Arm's NEON has."""
+def test_avx2_passes_the_check():
     script = "from models.ops import kernels as k; k.verify(k.build('cpu.cpp')[0], 'cpu')"
-    done = command(sys.executable, "-c", script, env={"ATEN_CPU_CAPABILITY": capability})
+    done = command(sys.executable, "-c", script, env={"ATEN_CPU_CAPABILITY": "avx2"})
     assert done.returncode == 0, done.stderr
 
 

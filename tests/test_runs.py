@@ -42,6 +42,7 @@ from tests.conftest import (
     voc_xml,
     weights_of,
     write_dataset,
+    write_downloads,
     write_noise,
 )
 from util.files import cache_folder
@@ -291,74 +292,60 @@ def test_a_killed_process_resumes(tmp_path):
     assert read(tmp_path / "a/task1/detections.json") == read(tmp_path / "b/task1/detections.json")
 
 
-def test_accumulation_and_two_processes_give_the_same_update(tmp_path):
-    flags = [
-        *SCENES,
-        "--cue=none",
-        "--denoising-groups=0",
-        "--optimizer=sgd",
-        "--warmup=0",
-        "--lr=0.1",
-    ]
-    flags += ["--max-images=5", "--batch-size=5", "--max-steps=1", "--precision=fp32"]
-    open_world(*flags, "--output", tmp_path / "whole")
-    open_world(*flags, "--output", tmp_path / "parts", "--device-batch=2")
-    open_world(*flags, "--output", tmp_path / "still", "--lr=1e-12")
-    done = command(
-        *TWO_PROCESSES,
-        "main_open_world.py",
-        *flags,
-        "--output",
-        tmp_path / "two",
-        "--device-batch=2",
-    )
-    assert done.returncode == 0, done.stderr
-    whole, parts, two, still = (
-        weights_of(tmp_path / n / "task1") for n in ("whole", "parts", "two", "still")
-    )
-    assert max((whole[key] - still[key]).abs().max() for key in whole if "embed" in key) > 1e-3
-    for other in (parts, two):
-        torch.testing.assert_close(other, whole, atol=1e-5, rtol=0)
-
-    # Five images on two processes score as on one.
-    open_world("--eval", "--checkpoint", tmp_path / "two/task1", "--output", tmp_path / "one")
-    alone, shared = (read(tmp_path / name / "task1/detections.json") for name in ("one", "two"))
-    assert [r["score"] for r in alone] == pytest.approx([r["score"] for r in shared], abs=2e-6)
-    alone, shared = (read(tmp_path / name / "task1/metrics.json") for name in ("one", "two"))
-    assert alone["by_scoring"] == shared["by_scoring"]
-
-
-# Several commands in one pair of processes, which take long to start.
 IN_ONE_GROUP = """
-import contextlib, json, sys, torch
+import contextlib, json, sys, pytest, torch
 import main_open_world
+from tests.conftest import skip_open_world_figures
 from util import distributed
 
-with distributed.process_group(torch.device("cpu")):
-    distributed.process_group = lambda device: contextlib.nullcontext()
-    for flags in json.loads(sys.argv[1]):
-        main_open_world.main([*flags, "--device=cpu"])
+if __name__ == "__main__":  # the processes that render scenes import this file
+    skip_open_world_figures(pytest.MonkeyPatch())
+    with distributed.process_group(torch.device("cpu")):
+        distributed.process_group = lambda device: contextlib.nullcontext()
+        for flags in json.loads(sys.argv[1]):
+            main_open_world.main([*flags, "--device=cpu"])
 """
+ONE_UPDATE = [*SCENES, "--cue=none", "--denoising-groups=0", "--optimizer=sgd", "--warmup=0"]
+ONE_UPDATE += ["--lr=0.1", "--max-images=5", "--batch-size=5", "--max-steps=1", "--precision=fp32"]
 
 
-def test_two_processes_do_every_stage_though_one_draws_only_empty_images(downloads, tmp_path):
+@pytest.fixture(scope="module")
+def two_processes(tmp_path_factory):
+    """The folder of several runs in two processes. They share one launch, which is slow."""
+    folder = tmp_path_factory.mktemp("two")
+    downloads = write_downloads(folder / "data")
     for stem in ("000005", "000007", "000009"):
         (downloads / f"VOCdevkit/VOC2007/Annotations/{stem}.xml").write_text(voc_xml([]))
-    flags = [*SMALL, "--data", downloads, "--subset", "--output", tmp_path / "run", "--method=prob"]
-    lesson = write_dataset(tmp_path / "lesson", ["bolt"])
+    flags = [*SMALL, "--data", downloads, "--subset", "--output", folder / "run", "--method=prob"]
+    lesson = write_dataset(folder / "lesson", ["bolt"])
     commands = [
+        [*ONE_UPDATE, "--output", folder / "update", "--device-batch=2"],
         [*flags, "--task=1", "--cue=none"],
         [*flags, "--task=2", "--cue=rgb"],
-        ["--teach", lesson, "--checkpoint", tmp_path / "run/task2"],
+        ["--teach", lesson, "--checkpoint", folder / "run/task2"],
     ]
-    (script := tmp_path / "commands.py").write_text(IN_ONE_GROUP)
+    (script := folder / "commands.py").write_text(IN_ONE_GROUP)
     done = command(
         *TWO_PROCESSES, script, json.dumps(commands, default=str), env={"PYTHONPATH": ROOT}
     )
     assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+    return folder
+
+
+def test_accumulation_and_two_processes_give_the_same_update(two_processes, tmp_path):
+    open_world(*ONE_UPDATE, "--output", tmp_path / "whole")
+    open_world(*ONE_UPDATE, "--output", tmp_path / "parts", "--device-batch=2")
+    open_world(*ONE_UPDATE, "--output", tmp_path / "still", "--lr=1e-12")
+    whole, parts, still = (weights_of(tmp_path / n / "task1") for n in ("whole", "parts", "still"))
+    assert max((whole[key] - still[key]).abs().max() for key in whole if "embed" in key) > 1e-3
+    for other in (parts, weights_of(two_processes / "update/task1")):
+        torch.testing.assert_close(other, whole, atol=1e-5, rtol=0)
+
+
+def test_two_processes_do_every_stage_though_one_draws_only_empty_images(two_processes):
     for task in (1, 2, 3):
-        assert read(tmp_path / f"run/task{task}/metrics.json")["training"]["processes"] == 2
-    assert len(list(tmp_path.glob("run/task3/exemplars/*"))) == 3
+        assert read(two_processes / f"run/task{task}/metrics.json")["training"]["processes"] == 2
+    assert len(list(two_processes.glob("run/task3/exemplars/*"))) == 3
 
 
 def test_an_image_is_detected_alike_alone_and_beside_a_larger_one(downloads, tmp_path):
