@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -21,6 +22,7 @@ from util.structures import Array, Sample
 SIDE, TINY_SIDE = 112, 32  # of a crop: about the size at which each backbone has seen objects
 AT_ONCE = 32
 DISTANCE_IMAGES, WHITENING_IMAGES = 3000, 100  # the most that each is fitted on
+MARGIN_PRIOR, MAX_MARGIN = 10, 0.3  # boxes, and cells
 
 
 def pretrained_feature_maps(backbone: Backbone, batch: Batch) -> torch.Tensor:
@@ -71,11 +73,19 @@ def fit_distance(
 def fit_statistics(run: Run[Any], model: GeneralDETR, samples: list[Sample]) -> None:
     """Fits the class statistics, and for a first task those of all of the general head's boxes."""
     fit_distance(run, model.eval().distance, model.backbone, samples)
+    model.store_trained_means()
     if model.known > model.classes.known(1):  # closed-form classes must keep their scores
         return
 
-    def embed(batch: Batch, group: Sequence[Sample]) -> list[Tensor]:
-        return list(model.embed_proposals(batch).cpu())
+    def measure(batch: Batch, group: Sequence[Sample]) -> list[tuple[Tensor, Tensor, Tensor]]:
+        return list(zip(*(x.cpu() for x in model.image_statistics(batch)), strict=True))
 
-    samples = deterministic_subset(samples, WHITENING_IMAGES)
-    model.whitening.fit(torch.cat(infer(embed, samples, run, "whitening")))
+    known = range(model.known)
+    samples = [sample.only(known) for sample in deterministic_subset(samples, WHITENING_IMAGES)]
+    model.box_margin.zero_()
+    embeddings, means, margins = zip(*infer(measure, samples, run, "whitening"), strict=True)
+    model.whitening.fit(torch.cat(embeddings))
+    model.mean_feature.copy_(F.normalize(torch.stack(means).mean(0), dim=0))
+    # The zeros keep a few boxes from deciding it.
+    margin = torch.cat([*margins, torch.zeros(MARGIN_PRIOR)]).nanmedian()
+    model.box_margin.copy_(margin.clamp(0, MAX_MARGIN))

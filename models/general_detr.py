@@ -20,22 +20,29 @@ from models.dense_detr import OneToManyDETR
 from models.dinov2 import PATCH
 from models.general_head import UPSAMPLING, WIDTH, GeneralHead, GeneralOutputs, point_losses
 from models.layers import in_float32, inverse_sigmoid
-from models.novelty import FARTHEST, ClassDistance, box_embedding
+from models.novelty import ClassDistance, box_embedding
 from models.predictions import DisplayThresholds
 from models.prototypes import Whitening, prototype_scores
+from models.unknown_cues import FARTHEST, known_overlap, recurrence, spread
 from util.batch import Batch
-from util.box_ops import box_xyxy_to_cxcywh, gather_rows, ioa, iou, nms_topk
+from util.box_ops import box_xyxy_to_cxcywh, gather_rows, iou, nms_topk
 from util.structures import ClassSplit
 
 GENERAL_QUERIES, UNKNOWN_QUERIES = 150, 60  # of the frozen head and of the fine-tuned one
 UNKNOWN_BACKGROUND_WEIGHT = 0.3  # the pseudo-labels miss many unknown objects
-VOTERS, VOTING_IOU = 600, 0.7
+MEANS_TEMPERATURE, MEANS_WEIGHT = 0.1, 0.25
+VOTERS, VOTING_IOU = 1000, 0.7
 
 
 class Inputs(NamedTuple):
     patches: Tensor  # (B, 2·D, h, w): DINOv2's middle and last layers
     pixels: Tensor  # (B, 3, 14·h, 14·w)
     extent: Tensor  # (B, 1, 4): each image's width and height in cells, twice
+
+    @property
+    def last_patches(self) -> Tensor:
+        """Returns DINOv2's last layer, as (B, h, w, D)."""
+        return self.patches.chunk(2, 1)[1].permute(0, 2, 3, 1)
 
 
 class Proposals(NamedTuple):
@@ -90,6 +97,9 @@ class DenseHead(GeneralHead):
 class GeneralDETR(OneToManyDETR):
     backbone: Dinov2
     is_trained: Tensor
+    trained_means: Tensor
+    mean_feature: Tensor
+    box_margin: Tensor
 
     def __init__(self, config: ModelConfig, loss: LossConfig, classes: ClassSplit, task: int):
         super().__init__(config, loss, classes, task)
@@ -100,6 +110,11 @@ class GeneralDETR(OneToManyDETR):
         self.distance, self.whitening = ClassDistance(classes.unknown, width), Whitening(width)
         # For each class, and unknown last. A class without gradient steps is scored in closed form.
         self.register_buffer("is_trained", torch.zeros(columns, dtype=torch.bool))
+        # Each class's mean embedding when it was first trained, so that lessons leave its score.
+        self.register_buffer("trained_means", torch.zeros(columns, width))
+        self.register_buffer("mean_feature", torch.zeros(width))  # of the user's images
+        # People draw boxes more or less loosely. The general head's grow by this many cells.
+        self.register_buffer("box_margin", torch.zeros(()))
 
     def load_general_head(self) -> None:
         """Fills both heads from the file that the config names."""
@@ -113,11 +128,21 @@ class GeneralDETR(OneToManyDETR):
 
     def embed(self, inputs: Inputs, boxes: Tensor) -> Tensor:
         """Returns the L2-normalised embeddings of (B, Q, 4) boxes, from DINOv2's last layer."""
-        maps = inputs.patches.chunk(2, 1)[1].permute(0, 2, 3, 1)
-        return torch.stack([box_embedding(*image) for image in zip(maps, boxes, strict=True)])
+        images = zip(inputs.last_patches, boxes, strict=True)
+        return torch.stack([box_embedding(*image) for image in images])
+
+    def with_margin(self, head: GeneralOutputs) -> GeneralOutputs:
+        growth = torch.stack([-self.box_margin, self.box_margin]).repeat_interleave(2)
+        return head._replace(boxes=head.boxes + growth)
+
+    def run_heads(self, inputs: Inputs) -> tuple[GeneralOutputs, GeneralOutputs]:
+        """Returns the outputs of the frozen head and of the fine-tuned one, at test time."""
+        shared = self.general.neck_inputs(inputs.patches)
+        general = self.general.from_neck_inputs(shared, inputs.pixels)
+        return self.with_margin(general), self.dense.from_neck_inputs(shared, inputs.pixels)
 
     def general_proposals(self, inputs: Inputs) -> Proposals:
-        head = self.general(inputs.patches, inputs.pixels)
+        head = self.with_margin(self.general(inputs.patches, inputs.pixels))
         return best_proposals(head, head.objectness, inputs.extent)
 
     def decode_from(
@@ -153,31 +178,53 @@ class GeneralDETR(OneToManyDETR):
     # Inference
 
     def novelty(
-        self,
-        boxes: Tensor,
-        embeddings: Tensor,
-        known_boxes: Tensor,
-        known_embeddings: Tensor,
-        known_scores: Tensor,
+        self, inputs: Inputs, boxes: Tensor, embeddings: Tensor, objectness: Tensor
     ) -> Tensor:
-        """Returns from 0 to 1 how little each box resembles the known classes and objects.
+        """Returns the factor that turns the general head's objectness into an unknown score.
 
-        A box loses if its embedding is near a class, if it holds a known object, or if it lies in
-        one and resembles it, as a part does. An object that lies on another and differs does not.
+        An unknown object is far from every class, yet more like the known objects than like the
+        images as a whole. It differs from most of its image, and it often comes in numbers.
         """
-        distance: Tensor = self.distance(embeddings.flatten(0, 1)).amin(1).view(boxes.shape[:2])
-        similarity = (self.whitening(embeddings) @ self.whitening(known_embeddings).mT).clamp(min=0)
-        boxes, known_boxes = boxes[:, :, None], known_boxes[:, None]
-        is_part = ioa(boxes, known_boxes).square() * similarity.sqrt()
-        holds_known = ioa(known_boxes, boxes).square()
-        overlap = ((is_part + holds_known) * known_scores[:, None]).amax(-1)
-        return torch.exp(distance.clamp(max=FARTHEST) - FARTHEST - overlap / 2)
+        distance = self.distance(embeddings.flatten(0, 1)).amin(1).view(boxes.shape[:2])
+        whitened = self.whitening(embeddings)
+        patches = self.whitening(F.normalize(inputs.last_patches.float(), dim=-1))
+        with in_float32(embeddings):
+            return torch.exp(
+                0.8 * (distance.clamp(max=FARTHEST) - FARTHEST)
+                + 0.5 * (embeddings @ self.distance.means.T).amax(-1)
+                - 0.6 * embeddings @ self.mean_feature
+                - 0.06 * spread(boxes, whitened, patches).log()
+                + 0.07 * recurrence(boxes, whitened, objectness).log1p()
+            )
 
     def embed_proposals(self, batch: Batch) -> Tensor:
         """Returns the embeddings of the general head's boxes, as (B, Q, D)."""
         inputs = self.inputs(batch)
         _, boxes = self.general_proposals(inputs).select(GENERAL_QUERIES, 0.6)
         return self.embed(inputs, boxes)
+
+    def store_trained_means(self) -> None:
+        """Copies the fitted mean of each class that has just been trained for the first time."""
+        stored = self.trained_means[: self.known]
+        is_new = self.is_trained[: self.known] & ~stored.any(1)
+        stored.copy_(self.distance.means[: self.known].where(is_new[:, None], stored))
+
+    def image_statistics(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns what the whitening, `mean_feature` and `box_margin` are fitted to.
+
+        These are the (B, Q, D) embeddings of the general head's boxes, each image's mean feature,
+        and how far each true box reaches beyond the head's, which is NaN if the head misses it.
+        """
+        inputs = self.inputs(batch)
+        general = self.general_proposals(inputs)
+        embeddings = self.embed(inputs, general.select(GENERAL_QUERIES, 0.6)[1])
+        means = F.normalize(inputs.last_patches.float(), dim=-1).mean((1, 2))
+        true_boxes = batch.targets.boxes / PATCH
+        is_close = iou(true_boxes[:, :, None], general.boxes[:, None]) > 0.3
+        scores, best = (is_close * general.scores[:, None]).max(-1)
+        excess = box_xyxy_to_cxcywh(true_boxes - gather_rows(general.boxes, best))[..., 2:]
+        margins = (excess.mean(-1) / 2).where(batch.targets.valid & (scores > 0), torch.nan)
+        return embeddings, means, margins
 
     def propose_unknowns(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns the general head's boxes as fractions, and their scores as pseudo-labels."""
@@ -187,27 +234,35 @@ class GeneralDETR(OneToManyDETR):
         known = F.pad(batch.targets.boxes / PATCH, (0, 0, 0, 1))  # never empty
         valid = F.pad(batch.targets.valid, (0, 1))
         embeddings, known_embeddings = self.embed(inputs, boxes), self.embed(inputs, known)
-        novelty = self.novelty(boxes, embeddings, known, known_embeddings, valid)
-        return boxes / inputs.extent, general.score_of(boxes) * novelty
+        similarity = self.whitening(embeddings) @ self.whitening(known_embeddings).mT
+        objectness = general.score_of(boxes)
+        scores = objectness * self.novelty(inputs, boxes, embeddings, objectness)
+        scores = scores.clamp(max=1) * known_overlap(boxes, known, similarity, valid)
+        return boxes / inputs.extent, scores
 
     def last_layer(self, batch: Batch) -> Outputs:
+        inputs = self.inputs(batch)
+        return self.outputs_from(batch, inputs, *self.run_heads(inputs))
+
+    def outputs_from(
+        self, batch: Batch, inputs: Inputs, general: GeneralOutputs, dense: GeneralOutputs
+    ) -> Outputs:
         """Returns the outputs of the known classes' queries, and then of those for any object."""
-        inputs, count = self.inputs(batch), self.config.queries
-        head = self.dense(inputs.patches, inputs.pixels)
-        features, logits = self.dense.classify(head, self.known)
+        count = self.config.queries
+        features, logits = self.dense.classify(dense, self.known)
         is_trained = torch.cat([self.is_trained[: self.known], self.is_trained[-1:]])
         dense_prob = logits.sigmoid() * is_trained
-        known = best_proposals(head, dense_prob[..., :-1].amax(-1), inputs.extent)
-        unknown = best_proposals(head, dense_prob[..., -1], inputs.extent)
-        general = self.general_proposals(inputs)
+        known = best_proposals(dense, dense_prob[..., :-1].amax(-1), inputs.extent)
+        unknown = best_proposals(dense, dense_prob[..., -1], inputs.extent)
+        agnostic = best_proposals(general, general.objectness, inputs.extent)
         selected = [
             known.select(count, 0.7),
             unknown.select(UNKNOWN_QUERIES, 0.6),
-            general.select(GENERAL_QUERIES, 0.6),
+            agnostic.select(GENERAL_QUERIES, 0.6),
         ]
         rows, corners = (torch.cat(parts, 1) for parts in zip(*selected, strict=True))
         anchors = to_anchors(corners, inputs.extent)
-        decoded = self.decode_from(batch, head.neck, gather_rows(features, rows), anchors)
+        decoded = self.decode_from(batch, dense.neck, gather_rows(features, rows), anchors)
         outputs = self.last_heads(*decoded)
 
         # A trained class's probability is the geometric mean of the dense head's and the decoder's.
@@ -215,13 +270,22 @@ class GeneralDETR(OneToManyDETR):
         trained_prob = (gather_rows(dense_prob, rows)[..., :-1] * decoder_prob).sqrt()
         trained_prob = F.pad(trained_prob[:, :count], (0, 0, 0, rows.shape[1] - count))
         embeddings = self.embed(inputs, corners)
-        general_score, unknown_score = general.score_of(corners), unknown.score_of(corners)
+        whitened = self.whitening(embeddings)
+        general_score, unknown_score = agnostic.score_of(corners), unknown.score_of(corners)
         objectness = (general_score + unknown_score) / 2
-        cosines = self.whitening(embeddings) @ self.whitening(self.distance.means[: self.known]).T
+        cosines = whitened @ self.whitening(self.distance.means[: self.known]).T
+        # The class means have a say too: they confuse other classes than the heads do.
+        likeness = whitened @ self.whitening(self.trained_means[: self.known]).T
+        posterior = (likeness / MEANS_TEMPERATURE).masked_fill(~is_trained[:-1], -1e4).softmax(-1)
+        trained_prob = trained_prob * posterior**MEANS_WEIGHT
         class_prob = trained_prob.where(is_trained[:-1], prototype_scores(cosines, objectness))
-        novelty = self.novelty(corners, embeddings, corners, embeddings, class_prob.amax(-1))
+
+        novelty = self.novelty(inputs, corners, embeddings, general_score)
+        general_score = (general_score * novelty).clamp(max=1)
+        free = known_overlap(corners, corners, whitened @ whitened.mT, class_prob.amax(-1))
         logits = torch.cat([inverse_sigmoid(class_prob), outputs["class"][..., self.known :]], -1)
-        return outputs | {"boxes": anchors, "class": logits, "unknown": objectness * novelty}
+        score = free * (general_score + unknown_score) / 2
+        return outputs | {"boxes": anchors, "class": logits, "unknown": score}
 
     def unknown_objectness(self, outputs: Outputs, best_known: Tensor) -> Tensor:
         return outputs["unknown"]

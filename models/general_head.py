@@ -23,7 +23,7 @@ from models.assignment import (
 from models.backbone import Neck, conv_unit
 from models.criterion import quality_focal_loss
 from models.dinov2 import PATCH
-from models.layers import PRIOR_LOGIT, Linear
+from models.layers import PRIOR_LOGIT, Linear, product_dtype
 from util.batch import Targets
 from util.box_ops import gather_rows, iou
 from util.errors import UserError, first_line
@@ -49,9 +49,9 @@ class GeneralOutputs(NamedTuple):
     def objectness(self) -> Tensor:
         """Returns each box's class-agnostic score, as (B, S).
 
-        It rests mostly on the predicted IoU, which never learns that anything is background.
+        It rests more on the predicted IoU, which never learns that anything is background.
         """
-        return self.iou_logits.sigmoid() * self.object_logits.sigmoid() ** (1 / 6)
+        return self.iou_logits.sigmoid() * self.object_logits.sigmoid() ** (1 / 3)
 
 
 def local_affinities(features: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ def local_affinities(features: Tensor) -> Tensor:
 
     They outline an object of any kind, even one whose features the head has never met.
     """
-    features = F.normalize(features, dim=-1, eps=1e-4)
+    features = F.normalize(features, dim=-1, eps=1e-4).to(product_dtype(features))
     height, width = features.shape[1:3]
     padded = F.pad(features, (0, 0, RADIUS, RADIUS, RADIUS, RADIUS))
     offsets = torch.arange(2 * RADIUS + 1, device=features.device)
@@ -86,11 +86,12 @@ class GeneralHead(nn.Module):
         nn.init.constant_(self.output.bias[-1], PRIOR_LOGIT)
 
     def neck_inputs(self, patches: Tensor) -> Tensor:
-        """Joins the (B, h, w, C) features to their affinities.
+        """Joins the (B, C, h, w) features to their affinities.
 
         The image's mean feature mostly tells its domain. Training takes a random share of it away,
         so that the head does not rely on it.
         """
+        patches = patches.permute(0, 2, 3, 1)
         unpadded = patches[..., :1] != 0
         mean = patches.sum((1, 2), keepdim=True) / unpadded.sum((1, 2), keepdim=True).clamp(min=1)
         centred = patches - mean * unpadded
@@ -100,11 +101,13 @@ class GeneralHead(nn.Module):
             patches = patches * F.dropout(torch.ones_like(mean), CHANNEL_DROPOUT)
         else:
             patches = patches.lerp(centred, TEST_CENTRING)
-        return torch.cat([patches, *affinities], -1)
+        return torch.cat([patches, *affinities], -1).permute(0, 3, 1, 2)
 
     def forward(self, patches: Tensor, pixels: Tensor) -> GeneralOutputs:
         """Takes `PatchFeatures`' map, and the normalised pixels that it was computed from."""
-        inputs = self.neck_inputs(patches.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        return self.from_neck_inputs(self.neck_inputs(patches), pixels)
+
+    def from_neck_inputs(self, inputs: Tensor, pixels: Tensor) -> GeneralOutputs:
         neck = self.neck(inputs)
         coarse = self.upsample(neck.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
         x = self.norm(F.pixel_shuffle(coarse, UPSAMPLING)) + self.stem(pixels)

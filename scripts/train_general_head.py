@@ -1,7 +1,8 @@
 """Train the general box head on every box of VOC's and COCO's training images, whatever its class.
 
 It first learns from all images at a small size, and then from COCO's at two sizes: COCO labels
-more kinds of object, so fewer real ones are taught as background. DINOv2 stays frozen.
+more kinds of object, so fewer real ones are taught as background. Last come COCO's images with
+random shapes pasted on them. DINOv2 stays frozen.
 
 example:
   python -m scripts.train_general_head --data /datasets --output runs/general
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 
 from datasets.formats.coco import read_coco
 from datasets.open_world import DataConfig, open_benchmark
+from datasets.pasted_shapes import with_pasted_shapes
 from datasets.transforms import ImageConfig
 from engine.config.common import Machine
 from engine.config.open_world_presets import laptop
@@ -35,7 +37,7 @@ from models.general_head import GeneralHead, point_losses
 from models.pretrained import load_pretrained
 from util.batch import Batch
 from util.config import Parser, add_flags, override
-from util.distributed import process_group
+from util.distributed import broadcast, process_group
 from util.errors import one_line_errors
 from util.files import atomic_write
 from util.process import is_main_process, log, tune_allocators
@@ -46,6 +48,7 @@ SMALL = ImageConfig(
     short_side=196, long_side=560, train_sides=(196,), crop=False, multiple=PATCH, views=1
 )
 LARGE = replace(SMALL, short_side=336, train_sides=(336, 196), views=2)
+PASTED = replace(SMALL, short_side=280, train_sides=(280,))
 
 
 class GeneralHeadTraining(nn.Module):
@@ -91,6 +94,13 @@ def read_training_images(data: Path) -> tuple[list[Sample], list[Sample]]:
     return [sample for sample in coco if len(sample.labels)], voc
 
 
+def paste_shapes(samples: list[Sample], folder: Path) -> list[Sample]:
+    """Returns copies of the images with random shapes on them, which the main process writes."""
+    rng = np.random.default_rng(0)
+    local = samples if is_main_process() else []
+    return broadcast([with_pasted_shapes(s, folder / f"{s.id}.jpg", OBJECT, rng) for s in local])
+
+
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
@@ -100,6 +110,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--backbone", default="dinov2_small", help="default: dinov2_small")
     add("--small-epochs", type=float, default=5, metavar="X", help="default: 5")
     add("--large-epochs", type=float, default=12, metavar="X", help="default: 12")
+    add("--pasted-epochs", type=float, default=3, metavar="X", help="default: 3")
     add_flags(parser, Machine, "machine")
     args = parser.parse_args(argv)
     tune_allocators()
@@ -107,15 +118,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     schedule = replace(config.train, backbone_lr=None, warmup=30, least_steps=0)
     small = replace(schedule, epochs=args.small_epochs, lr=3e-3)
     large = replace(schedule, epochs=args.large_epochs, lr=2e-3)
+    pasted = replace(schedule, epochs=args.pasted_epochs, lr=1e-3)
     with process_group(runtime.device), locked(args.output):
         run = Run(config, {}, None, runtime, args.output)
         coco, voc = read_training_images(args.data)
-        settings = {"backbone": args.backbone, "epochs": [small.epochs, large.epochs]}
-        run.claim(settings, coco + voc)
+        epochs = [small.epochs, large.epochs, pasted.epochs]
+        run.claim({"backbone": args.backbone, "epochs": epochs}, coco + voc)
         model = GeneralHeadTraining(args.backbone)
         runtime.place(model)
         fit(model, coco + voc, small, run, "small", images=SMALL)
         fit(model, coco, large, run, "large", images=LARGE)
+        fit(model, paste_shapes(coco, args.output / "pasted"), pasted, run, "pasted", images=PASTED)
         if is_main_process():
             weights = {k: v.half().contiguous().cpu() for k, v in model.head.state_dict().items()}
             with atomic_write(args.output / "head.safetensors") as file:

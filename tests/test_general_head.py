@@ -110,7 +110,7 @@ def test_the_packaged_head_finds_objects_that_it_never_saw(tmp_path):
     with torch.no_grad():
         found, _, labels = model.detect(batch, "objectness")
     best = found[0, labels[0] == 1][:5].numpy() * (image.size * 2)
-    assert (iou(boxes[:, None], best).max(1) > 0.5).all()
+    assert (iou(boxes[:, None], best).max(1) > 0.6).all()
 
 
 @pytest.mark.usefixtures("shallow_dinov2")

@@ -169,7 +169,7 @@ def laptop_with_general_head() -> Config:
     return replace(
         base,
         train=replace(base.train, least_steps=600),
-        images=replace(base.images, train_sides=(420, 280, 196), views=3),
+        images=replace(base.images, train_sides=(420, 280), views=4),
         model=replace(base.model, general_head="packaged"),
         pseudo=PseudoLabelConfig(cue="general", pseudo_count=20, pseudo_score=0.5, pseudo_iou=0.4),
         train_later=replace(base.train_later, least_steps=0),

@@ -22,7 +22,7 @@ from util.structures import UNGROUPED, Array, ClassSplit, Sample
 CROPS_OF_A_CLASS = 8
 # The weights and buffers that have a row for each class or superclass.
 PER_CLASS = re.compile(
-    r"class_embed|label_enc|superclass_embed|is_trained|distance(?=\.(means|usual))"
+    r"class_embed|label_enc|superclass_embed|is_trained|trained_means|distance(?=\.(means|usual))"
 )
 
 
