@@ -1,4 +1,4 @@
-"""Each command's time and peak memory on a usual input, and on one ten times as large.
+"""Each command's CPU time and peak memory on a usual input, and on one ten times as large.
 
 The model is `tiny`, on one thread, so that what grows with the input shows.
 
@@ -10,7 +10,6 @@ examples:
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,7 +24,7 @@ from util.files import write_json
 from util.process import progress
 from util.video import video_writer
 
-ROOT, SIZE = Path(__file__).parents[1], (320, 240)
+ROOT, SIZE, FULL_HD = Path(__file__).parents[1], (320, 240), (1920, 1080)
 TRAINING = ["--preset=tiny", "--epochs=1", "--device=cpu"]
 
 Command = list[object]
@@ -75,6 +74,10 @@ def boxes(folder: Path, count: int) -> Command:
     return open_world(folder, 20, count)
 
 
+def split(folder: Path, count: int) -> Command:
+    return [*open_world(folder, count), "--max-images=8"]
+
+
 def _predict(folder: Path, *flags: str) -> Command:
     if not (run := folder.with_name("model-output") / "task1").exists():
         (data := folder.with_name("model")).mkdir()
@@ -87,6 +90,17 @@ def discover(folder: Path, count: int) -> Command:
     return _predict(folder, "--discover", "--scoring=sum")  # three unknowns in each image
 
 
+def photographs(folder: Path, count: int) -> Command:
+    for number in range(count):
+        _photograph((640, 480), number).save(folder / f"{number}.jpg")
+    return _predict(folder)
+
+
+def labels(folder: Path, count: int) -> Command:
+    _dataset(folder, count)
+    return _predict(folder, "--yolo", "--coco", "--scoring=sum")
+
+
 def pixels(folder: Path, count: int) -> Command:
     side = round((count * 1e6) ** 0.5) - 1  # just within the limit, at 120 megapixels
     _photograph((side, side)).save(folder / "large.jpg")
@@ -96,8 +110,8 @@ def pixels(folder: Path, count: int) -> Command:
 def video(folder: Path, count: int) -> Command:
     with video_writer(folder / "clip.mp4") as write:
         for number in range(count):
-            write(_photograph(SIZE, number // 10), number / 25)
-    return _predict(folder)
+            write(_photograph(FULL_HD, number // 10), number / 25)
+    return _predict(folder, "--tiles=never")
 
 
 def score(folder: Path, count: int) -> Command:
@@ -123,16 +137,19 @@ PARTS: dict[str, tuple[Callable[[Path, int], Command], int, str]] = {
     "open_world": (open_world, 400, "images, a task of one epoch"),
     "ood": (ood, 400, "images, an OOD run of one epoch"),
     "boxes": (boxes, 200, "boxes in each of 20 images, a task"),
-    "discover": (discover, 300, "images, `predict.py --discover`"),
-    "pixels": (pixels, 12, "megapixels, `predict.py`"),
-    "video": (video, 300, "frames, `predict.py`"),
+    "split": (split, 400, "images to split by near copies, a task on 8"),
+    "photographs": (photographs, 200, "images of 640 x 480, `predict.py`"),
+    "discover": (discover, 200, "images, `predict.py --discover`"),
+    "labels": (labels, 200, "images, `predict.py --yolo --coco`"),
+    "pixels": (pixels, 12, "megapixels, `predict.py`, which tiles them"),
+    "video": (video, 30, "frames of 1080p, `predict.py --tiles never`"),
     "score": (score, 4000, "test images, `score.py`"),
 }
 
 
 def measure(command: Command) -> tuple[float, float]:
-    """Runs a command, and returns its time in seconds and its peak memory in gigabytes."""
-    start, words = time.perf_counter(), [sys.executable, *map(str, command)]
+    """Runs a command, and returns its CPU time in seconds and its peak memory in gigabytes."""
+    words = [sys.executable, *map(str, command)]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     run = subprocess.Popen(
         words, cwd=ROOT, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
@@ -142,7 +159,7 @@ def measure(command: Command) -> tuple[float, float]:
     if status:
         raise UserError(f"{command[0]} failed: {log[-500:]}")
     per_gigabyte = 1e9 if sys.platform == "darwin" else 1e6  # Linux counts kilobytes
-    return time.perf_counter() - start, usage.ru_maxrss / per_gigabyte
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / per_gigabyte
 
 
 @one_line_errors()
