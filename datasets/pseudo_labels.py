@@ -22,9 +22,8 @@ MAX_TARGETS = 64
 class PseudoLabelConfig:
     cue: Annotated[
         Literal["normals", "depth", "rgb", "features", "general", "none"],
-        "what the proposal network looks at; features (ours) groups the backbone's features "
-        "and general (ours) takes the general head's boxes, and neither trains a network; "
-        "none trains without pseudo-labels",
+        "what the proposal network looks at; general (ours) takes the general head's boxes in its "
+        "place; none trains without pseudo-labels; features only opens runs of version 0.1.0",
     ] = "normals"
     geometry: Annotated[
         str | None,

@@ -11,6 +11,7 @@ from torch import Tensor, bfloat16, nn
 from datasets.benchmark import is_custom
 from engine.config.ood import OodConfig
 from engine.config.open_world import Config
+from engine.migration import migrate_weights
 from engine.official import convert_official
 from engine.paths import make_absolute, make_relative
 from engine.storage import load, save
@@ -100,8 +101,9 @@ class Checkpoint(Generic[C]):
 
     def load_into(self, model: nn.Module) -> None:
         """Loads the weights, which must have exactly the model's keys and shapes."""
+        weights = migrate_weights(self.weights)
         expected = {key: value.shape for key, value in model.state_dict().items()}
-        given = {key: getattr(value, "shape", None) for key, value in self.weights.items()}
+        given = {key: getattr(value, "shape", None) for key, value in weights.items()}
         if wrong := [key for key in expected | given if expected.get(key) != given.get(key)]:
             key = wrong[0]
             fault = "misshapen" if key in expected else "extra"
@@ -111,7 +113,7 @@ class Checkpoint(Generic[C]):
                 f"{self.path} does not fit the model: {key} is {fault}, and {len(wrong) - 1} more "
                 "differ; pass a whole checkpoint, and no flags that change its architecture"
             )
-        model.load_state_dict(self.weights)
+        model.load_state_dict(weights)
 
 
 def open_checkpoint(

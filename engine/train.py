@@ -19,6 +19,7 @@ from datasets.loader import BatchSpec, GroupedBatchSampler, TaggedImages, load_s
 from datasets.transforms import ImageConfig
 from engine.checkpoint import OptimizerState
 from engine.config.common import Schedule
+from engine.migration import migrate_weights
 from engine.run import Run
 from engine.runtime import Runtime
 from engine.storage import load, save
@@ -191,7 +192,7 @@ def _save(trainer: Trainer, path: Path, steps_done: int) -> None:
 def _resume(trainer: Trainer, path: Path) -> int:
     """Loads what `_save` wrote, and returns the number of steps that are done."""
     saved = load(path)
-    trainer.model.load_state_dict(saved["model"])
+    trainer.model.load_state_dict(migrate_weights(saved["model"]))
     trainer.restore(OptimizerState(trainer.schedule.optimizer, saved["moments"]))
     if trainer.before:
         trainer.before.load_state_dict(saved["before_step"])

@@ -15,10 +15,10 @@ from models.criterion import gather_targets, relative_targets
 from models.deformable_detr import DeformableDETR, Outputs, count_boxes
 from models.dense import DenseOutputs, DenseQueries, QueryInit
 from models.layers import inverse_sigmoid
-from models.novelty import ClassDistance, novelty_features, unknown_score
+from models.novelty import ClassDistance, UnknownScore, box_embedding, context_embedding
 from util.batch import Batch, Targets
 from util.box_ops import box_cxcywh_to_xyxy, gather_rows, iou, nms_topk
-from util.structures import ClassSplit
+from util.structures import ClassSplit, DisplayThresholds
 
 MATCH_IOU = 0.35
 QUERIES_PER_TARGET = 8  # about so many are assigned to each, which the losses are divided by
@@ -70,6 +70,7 @@ class DenseDETR(OneToManyDETR):
         patch_width = self.backbone.pretrained_shape[0]
         self.dense = DenseQueries(config.width, patch_width, self.known, classes.unknown + 1)
         self.distance = ClassDistance(classes.unknown, patch_width)
+        self.unknown_score = UnknownScore()
 
     def decode_dense(
         self, batch: Batch, patches: list[Tensor]
@@ -101,13 +102,32 @@ class DenseDETR(OneToManyDETR):
         class_prob = (init.class_prob * logits[..., : self.known].sigmoid()).sqrt()
         logits = torch.cat([inverse_sigmoid(class_prob), logits[..., self.known :]], -1)
         maps, corners = patches[-1].permute(0, 2, 3, 1), box_cxcywh_to_xyxy(boxes) * dense.extent
-        novelty = [novelty_features(self.distance, *x) for x in zip(maps, corners, strict=True)]
-        evidence = {"novelty": torch.stack(novelty), "iou_score": init.iou_score}
+        images = list(zip(maps, corners, strict=True))
+        cores = torch.stack([box_embedding(*image) for image in images])
+        rings = torch.stack([context_embedding(*image) for image in images])
+        evidence = {
+            "distances": torch.stack([self.distance(core) for core in cores])[..., : self.known],
+            "ring_similarity": (cores * rings).sum(-1),
+            "iou_score": init.iou_score,
+        }
         return outputs | {"boxes": boxes, "class": logits} | evidence
 
+    def unknown_cues(self, outputs: Outputs, distance: Tensor, best_known: Tensor) -> Tensor:
+        """Returns what `UnknownScore` reads of each query, as (B, Q, 5)."""
+        ious = outputs["iou_score"], outputs["objectness"][..., 0].sigmoid()
+        logs = [predicted.clamp(min=1e-12).log() for predicted in ious]
+        return torch.stack([distance, outputs["ring_similarity"], *logs, best_known], -1)
+
     def unknown_objectness(self, outputs: Outputs, best_known: Tensor) -> Tensor:
-        objectness = outputs["objectness"][..., 0].sigmoid()
-        return unknown_score(outputs["novelty"], outputs["iou_score"], objectness, best_known)
+        cues = self.unknown_cues(outputs, outputs["distances"].amin(-1), best_known)
+        scores: Tensor = self.unknown_score(cues)
+        return scores
+
+    def display_thresholds(self, scoring: Scoring) -> DisplayThresholds:
+        thresholds = super().display_thresholds(scoring)
+        if scoring != "objectness":
+            return thresholds
+        return thresholds._replace(max_unknowns=int(self.unknown_score.max_shown) or None)
 
 
 def on_detector(

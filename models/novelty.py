@@ -11,9 +11,8 @@ from models.layers import in_float32
 
 CORE = 0.7  # of a box's sides: its corners are mostly background
 SHRINKAGE, PRIOR_OBJECTS = 0.1, 10
-# At about twice the usual distance a box is of no known class. Farther says nothing more: bare
-# background is often farthest of all.
-FARTHEST = 0.6
+MAX_DISTANCE = 3  # also that from a class without objects
+KNOWN_SHARE = 0.99  # of known objects lie within the cap on the distance
 
 
 def _cells_in(features: Tensor, boxes: Tensor, scale: float, margin: float = 0) -> Tensor:
@@ -82,24 +81,46 @@ class ClassDistance(nn.Module):
         with in_float32(features):
             x, means = features @ self.whitening, self.means @ self.whitening
             squared = x.square().sum(1, keepdim=True) - 2 * x @ means.T + means.square().sum(1)
-        return (squared.clamp(min=1e-6).log() / 2 - self.usual).clamp(-1, 3)
+        return (squared.clamp(min=1e-6).log() / 2 - self.usual).clamp(-1, MAX_DISTANCE)
 
 
-def novelty_features(distance: ClassDistance, features: Tensor, boxes: Tensor) -> Tensor:
-    """Returns each box's distance to the nearest class and similarity to its ring, as (N, 2)."""
-    core = box_embedding(features, boxes)
-    nearest = distance(core).amin(1).clamp(max=FARTHEST)
-    return torch.stack([nearest, (core * context_embedding(features, boxes)).sum(1)], -1)
+class UnknownScore(nn.Module):
+    """Scores `DenseDETR`'s boxes as unknown objects, by a logistic regression that each run fits.
 
-
-def unknown_score(novelty: Tensor, iou_score: Tensor, objectness: Tensor, known: Tensor) -> Tensor:
-    """Returns `DenseDETR`'s unknown score, from `novelty_features`, both heads' predicted IoU and
-    the best known class's score.
-
-    It is the cube root of a probability, so that unlikely unknowns outrank unlikely known objects.
-    The weights are a logistic regression's, fitted on unknown objects of COCO's training images.
+    A box's five cues are its distance from the nearest known class, its similarity to its ring, the
+    logs of both heads' predicted IoU, and its best known score.
     """
-    distance, similarity = novelty.unbind(-1)
-    shape = 0.7 * iou_score.log() + 2.4 * objectness.log()
-    odds = 5.5 * distance - 3.5 * similarity + shape - 0.9 * known - 0.1
-    return (1 + (-odds).exp()) ** (-1 / 3)  # ONNX Runtime's sigmoid is too coarse near 0
+
+    weights: Tensor  # (5,)
+    bias: Tensor
+    farthest: Tensor  # a greater distance says no more: bare background is often farthest of all
+    exponent: Tensor  # of the probability
+    max_shown: Tensor  # in one image; 0 is no limit
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Until the regression is fitted, the predicted IoU alone ranks the boxes.
+        self.register_buffer("weights", torch.tensor([0.0, 0, 1, 1, 0]))
+        self.register_buffer("bias", torch.tensor(0.0))
+        self.register_buffer("farthest", torch.tensor(0.0))
+        # With the root, unknown objects get about half of an image's 100 detections.
+        self.register_buffer("exponent", torch.tensor(0.5))
+        self.register_buffer("max_shown", torch.tensor(0))
+
+    def capped(self, cues: Tensor) -> Tensor:
+        return torch.cat([cues[..., :1].minimum(self.farthest), cues[..., 1:]], -1)
+
+    def fit(self, cues: Tensor, is_unknown: Tensor, known_distances: Tensor) -> None:
+        """Fits to (N, 5) cues. `known_distances` are those of known objects from their classes."""
+        from sklearn.linear_model import LogisticRegression  # slow to import
+
+        self.farthest.copy_(known_distances.quantile(KNOWN_SHARE))
+        regression = LogisticRegression(solver="newton-cholesky")
+        regression.fit(self.capped(cues).double().numpy(), is_unknown.numpy())
+        self.weights.copy_(torch.from_numpy(regression.coef_[0]))
+        self.bias.fill_(regression.intercept_[0])
+
+    def forward(self, cues: Tensor) -> Tensor:
+        odds = (self.capped(cues) * self.weights).sum(-1) + self.bias
+        # ONNX Runtime's sigmoid is too coarse near 0.
+        return (1 + (-odds).exp()).pow(-self.exponent)

@@ -1,4 +1,4 @@
-"""The parts of `--preset laptop`: DINOv2, its cache, dense queries, segments and Muon."""
+"""The parts of `--preset laptop`: DINOv2, its cache, dense queries and Muon."""
 
 import numpy as np
 import pytest
@@ -8,28 +8,18 @@ from torchvision.ops import batched_nms
 
 import predict
 from datasets.loader import GroupedBatchSampler, collate, load_step
-from datasets.pseudo_labels import Proposals
 from datasets.scenes.cache import CLASSES, read_scenes
 from datasets.transforms import Example, for_inference
 from engine.build import build_model
-from engine.config.open_world_presets import laptop, make_config
+from engine.config.open_world_presets import make_config
 from engine.config.presets import LAPTOP_IMAGES
 from engine.feature_cache import FeatureCache
 from engine.muon import Muon, orthogonalised
-from engine.open_world.pseudo_labels import for_uniform_images
 from models.criterion import relative_targets
-from models.novelty import (
-    ClassDistance,
-    box_embedding,
-    context_embedding,
-    novelty_features,
-    unknown_score,
-)
-from models.segments import object_segments
+from models.novelty import ClassDistance, box_embedding, context_embedding
 from tests.conftest import QUICK, ood, open_world, read, same_weights, write_noise
 from tests.test_export import compare
 from util.box_ops import nms_topk
-from util.boxes import iou
 from util.files import cache_folder
 from util.images import read_image
 
@@ -126,16 +116,6 @@ def test_embeddings_and_distances_by_hand():
     assert distance(points)[labels == 0, 0].mean().abs() < 0.1 and (found[:, 2] == 3).all()
 
 
-def test_the_best_segment_is_the_patch_that_stands_out():
-    rng = np.random.default_rng(0)
-    features = rng.normal(size=64) + 0.2 * rng.normal(size=(20, 30, 64))
-    features[4:12, 6:15] += 2 * rng.normal(size=64)
-    boxes, scores = object_segments(features.astype(np.float32))
-    assert iou(boxes[0], np.array([6 / 30, 4 / 20, 15 / 30, 12 / 20])) > 0.99
-    assert scores[0] > laptop().pseudo.pseudo_score
-    assert len(object_segments(np.zeros((1, 2, 64), np.float32))[0]) == 0
-
-
 def test_muon_orthogonalises_hidden_weights_and_leaves_the_rest_to_adamw():
     torch.manual_seed(0)
     matrix = torch.randn(30, 90)
@@ -155,13 +135,12 @@ def test_the_cache_changes_no_weight_and_the_run_exports(tmp_path):
     for name, gigabytes in (("cached", 1), ("computed", 0)):
         open_world(*LAPTOP, *QUICK, "--feature-cache", gigabytes, "--output", tmp_path / name)
     assert same_weights(tmp_path / "cached/task1", tmp_path / "computed/task1")
-    assert read(tmp_path / "cached/task1/metrics.json")["training"]["cue"] == "features"
     compare(tmp_path / "cached/task1", tmp_path / "model.onnx", [(84, 56), (112, 154)])
 
 
 @pytest.mark.usefixtures("shallow_dinov2", "no_figures")
 def test_only_discovery_stores_features_of_a_users_images_and_a_flag_stops_it(tmp_path):
-    open_world(*LAPTOP, "--max-images=4", "--max-steps=1", "--cue=none", "--output", tmp_path)
+    open_world(*LAPTOP, "--max-images=4", "--max-steps=1", "--output", tmp_path)
     write_noise(tmp_path / "photo.png", np.random.default_rng(7))
     before = set(cache_folder().glob("features-*/*.npy"))
 
@@ -179,28 +158,3 @@ def test_only_discovery_stores_features_of_a_users_images_and_a_flag_stops_it(tm
 def test_the_ood_program_takes_the_same_backbone(tmp_path, flags):
     ood(*LAPTOP, *flags, "--max-images=4", "--steps=3", "--output", tmp_path)
     assert read(tmp_path / "metrics.json")["map"] >= 0
-
-
-def test_only_uniform_images_keep_their_best_free_segment():
-    boxes, config = np.array([[0, 0, 9, 9], [20, 20, 30, 30], [40, 40, 50, 50]]), laptop().pseudo
-    samples = [read_scenes("test", 1)[0].with_objects(boxes[:1], np.zeros(1, int))] * 2
-    faint, clear = (Proposals(boxes, np.array([top, 0.04, 0.02])) for top in (0.1, 0.6))
-    assert for_uniform_images([faint, faint], samples, config)[0].scores.tolist() == [
-        0.1,
-        0.3,
-        0.02,
-    ]
-    assert for_uniform_images([faint, clear], samples, config)[0] is faint
-
-
-def test_a_well_placed_box_outranks_background_however_far_that_looks():
-    torch.manual_seed(0)
-    (distance := ClassDistance(1, 8)).fit(1 + 0.02 * torch.randn(200, 8), torch.zeros(200).long())
-    distance.means /= distance.means.norm()
-    features = -torch.ones(20, 20, 8)  # the opposite of the known class
-    features[2:9, 2:9] = 1 + torch.eye(8)[0]
-    boxes = torch.tensor([[2.0, 2, 9, 9], [14, 14, 16, 16]])
-    strange, fit = novelty_features(distance, features, boxes), torch.tensor([0.8, 0.3])
-    strange[:, 1] = 0.85  # in a uniform image, everything is like its surroundings
-    cell, background = unknown_score(strange, fit, fit, torch.zeros(2)) ** 3
-    assert cell > 5 * background

@@ -201,6 +201,18 @@ def test_a_taught_run_is_taught_again_and_replays_every_lesson(release):
     assert len(after["training"]["exemplars"]) == len(before["training"]["exemplars"]) + 4
 
 
+def test_the_unknown_score_keeps_its_limit_until_training_replaces_it(release):
+    as_if_written_here("laptop/task2", release)
+    run_command(
+        f"main_open_world --checkpoint=runs/laptop/task2 --teach=data/white --max-steps=1 {CPU}"
+    )
+    old, new = (oddspot.load(f"runs/laptop/task{task}").model for task in (2, 3))
+    assert old.display_thresholds("objectness")[1:] == (pytest.approx(0.55), 5)
+    assert new.display_thresholds("objectness").max_unknowns is None
+    for name, value in old.unknown_score.state_dict().items():
+        assert (value != new.unknown_score.get_buffer(name)).all(), name
+
+
 def test_a_stopped_stage_resumes_from_its_last_step(release):
     saved = stored("stopped/task1", "stages/train.pt")
     pseudo_labels = Path("runs/stopped/task1/pseudo_labels.json").read_text()

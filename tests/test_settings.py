@@ -59,6 +59,8 @@ def settings_of(checkpoint, names):
         (["--epochs 10 --later-lr-drops 8", "--steps 1000"], {"later_lr_drops": [800]}),
         (["--epochs 10 --later-lr-drops 8", "--epochs 10", ""], {"later_lr_drops": [8]}),
         (["--pseudo-labels {task}.json", "--cue rgb"], {"pseudo_labels": None, "cue": "rgb"}),
+        (["--preset laptop", "--pseudo-labels b.json"], {"pseudo_labels": "b.json", "cue": "rgb"}),
+        (["--preset laptop --pseudo-labels a.json", ""], {"pseudo_labels": None, "cue": "none"}),
         (["--cue none", "--pseudo-labels b.json"], {"pseudo_labels": "b.json", "cue": "normals"}),
     ],
 )

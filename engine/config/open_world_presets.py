@@ -156,7 +156,7 @@ def laptop() -> Config:
             dense_queries=True,
         ),
         loss=replace(base.loss, denoising_groups=0, objectness_weight=1),
-        pseudo=PseudoLabelConfig(cue="features", pseudo_count=5, pseudo_score=0.3, pseudo_iou=0.3),
+        pseudo=PseudoLabelConfig(cue="none", pseudo_count=5, pseudo_score=0.3, pseudo_iou=0.3),
         replay=ReplayConfig(keep_all=300),
         train_later=replace(schedule, epochs=6, lr=1.5e-3, warmup=20, least_steps=300),
         train_replay=replace(schedule, epochs=8, lr=1e-3, warmup=20, least_steps=500),
@@ -243,6 +243,8 @@ def _implied(recipe: Config, model: ModelConfig, flags: Mapping[str, Any]) -> di
     implied |= implied_by_images(recipe.images, flags)
     if not model.objectness:
         implied["scoring"] = "paper"
+    if recipe.pseudo.cue == "none" and flags.get("pseudo_labels"):
+        implied["cue"] = "rgb"  # any cue but none lets the file be read
     return implied
 
 

@@ -11,14 +11,13 @@ import torch
 from datasets.pseudo_labels import (
     NO_PROPOSALS,
     Proposals,
-    PseudoLabelConfig,
     read_proposals,
     with_pseudo_labels,
     write_proposals,
 )
 from engine.checks import image_digests
 from engine.config.open_world import Config
-from engine.features import fit_statistics, pretrained_feature_maps
+from engine.features import fit_statistics
 from engine.infer import infer
 from engine.open_world.geometry_maps import cue_images, geometry_source
 from engine.preflight import preflight
@@ -31,9 +30,7 @@ from models.general_detr import GeneralDETR
 from models.geometry import STATISTICS
 from models.pretrained import load_pretrained
 from models.proposals import ProposalNetwork
-from models.segments import object_segments
 from util.batch import Batch
-from util.boxes import ioa, iou
 from util.distributed import broadcast
 from util.errors import UserError
 from util.files import cache_folder, digest
@@ -42,7 +39,6 @@ from util.structures import ClassSplit, Sample, annotation_digest
 
 VERSION = 2  # of the cached proposals: raise it with any change to how they are made
 FILE_NAME = "pseudo_labels.json"
-UNIFORM_SHARE = 0.05  # of images with a segment that stands out; in VOC it is about 0.2
 
 
 def _new_network(config: Config) -> ProposalNetwork:
@@ -108,52 +104,6 @@ def _proposals(run: Run[Config], network: ProposalNetwork, maps: list[Sample]) -
     return found
 
 
-def _single_objects(segments: Proposals, sample: Sample) -> Proposals:
-    """Drops the segments around several known objects, and the parts of objects or of better
-    segments."""
-    centres = (sample.boxes[:, :2] + sample.boxes[:, 2:]) / 2
-    wholes, kept = sample.boxes, []
-    for row, box in enumerate(segments.boxes):
-        crowd = ((box[:2] < centres) & (centres < box[2:])).all(1).sum() >= 3
-        if not crowd and ioa(box, wholes).max(initial=0) < 0.7:
-            wholes = np.vstack([wholes, box])
-            kept.append(row)
-    return Proposals(segments.boxes[kept], segments.scores[kept])
-
-
-def for_uniform_images(
-    found: list[Proposals], samples: list[Sample], config: PseudoLabelConfig
-) -> list[Proposals]:
-    """Raises each image's best free segment to the lowest score, if hardly any reaches it.
-
-    Under a microscope, everything resembles its surroundings.
-    """
-    least = config.pseudo_score
-    if np.mean([segments.scores.max(initial=0) >= least for segments in found]) >= UNIFORM_SHARE:
-        return found
-    raised = []
-    for (boxes, scores), sample in zip(found, samples, strict=True):
-        free = iou(boxes[:, None], sample.boxes).max(1, initial=0) <= config.pseudo_iou
-        best = free & (free.cumsum() == 1)
-        raised.append(Proposals(boxes, np.where(best, scores.clip(least), scores)))
-    return raised
-
-
-def _segments(run: Run[Config], detector: DeformableDETR, samples: list[Sample]) -> list[Proposals]:
-    def propose(batch: Batch, group: Sequence[Sample]) -> list[Proposals]:
-        found = map(
-            object_segments, pretrained_feature_maps(detector.backbone, batch).cpu().numpy()
-        )
-        return [
-            _single_objects(Proposals(boxes * (s.size * 2), scores), s)
-            for (boxes, scores), s in zip(found, group, strict=True)
-        ]
-
-    detector.eval()
-    found = infer(propose, samples, run, "segmenting")
-    return for_uniform_images(found, samples, run.config.pseudo)
-
-
 def _general_proposals(
     run: Run[Config], detector: DeformableDETR, samples: list[Sample]
 ) -> list[Proposals]:
@@ -208,7 +158,7 @@ def make_proposals(
 
     def propose() -> tuple[list[Sample], list[Proposals]]:
         if config.pseudo.cue == "features":
-            return samples, _segments(run, detector, samples)
+            raise UserError("--cue features only opens runs of version 0.1.0; pass --cue none")
         if config.pseudo.cue == "general":
             return samples, _general_proposals(run, detector, samples)
         network = _new_network(config)  # wrong weights should show before hours of maps

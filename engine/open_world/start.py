@@ -73,13 +73,14 @@ def require_planned(task: int, benchmark: Benchmark, start: Checkpoint[Config] |
 def flags_of_earlier_release(folder: Path) -> dict[str, Any]:
     """Returns the flags that keep a run in `folder` on the detector that it was begun with.
 
-    Version 0.1.0 had no general head, and its command must still resume or reopen its run.
+    Version 0.1.0 had no general head, and another cue under `laptop`. Its command must still resume
+    or reopen its run.
     """
     path = folder / "config.json"
-    is_earlier = (
-        holds_training(folder) and path.exists() and "general_head" not in read_record(path)
-    )
-    return {"general_head": "none"} if is_earlier else {}
+    if not (holds_training(folder) and path.exists()):
+        return {}
+    stored = read_record(path)
+    return {} if "general_head" in stored else {"general_head": "none", "cue": stored["cue"]}
 
 
 def with_enough_queries(

@@ -9,6 +9,7 @@ from torch import Tensor
 from engine.config.open_world import Config
 from engine.features import fit_distance, fit_statistics
 from engine.infer import infer, to_detections
+from engine.open_world.unknown_score import fit_unknown_score
 from engine.run import Run
 from evaluation.display import best_f1_threshold, filter_detections
 from evaluation.open_world import match_detections
@@ -20,7 +21,6 @@ from util.batch import Batch
 from util.structures import Array, Detections, Sample
 
 IMAGES = 1000  # the most that thresholds are fitted on
-DENSE_UNKNOWN_SCORE = 0.55  # about one unknown in a photograph
 
 
 def fit_thresholds(run: Run[Config], model: DeformableDETR, samples: list[Sample]) -> None:
@@ -30,6 +30,7 @@ def fit_thresholds(run: Run[Config], model: DeformableDETR, samples: list[Sample
         fit_statistics(run, model, samples)
     elif isinstance(model, DenseDETR):
         fit_distance(run, model.distance, model.backbone, samples)
+        fit_unknown_score(run, model, samples)
     picks = np.random.default_rng(run.config.run.seed).permutation(len(samples))[:IMAGES]
     samples, unknown = [samples[index] for index in sorted(picks)], model.classes.unknown
 
@@ -56,8 +57,6 @@ def fit_thresholds(run: Run[Config], model: DeformableDETR, samples: list[Sample
 
     # Known first: the unknowns that are left depend on which known objects are shown.
     model.shown_scores[0] = best_threshold(np.arange(model.known), 0, max_unknowns=0)
-    if isinstance(model, DenseDETR):  # its score estimates a precision already
-        model.shown_scores[1] = DENSE_UNKNOWN_SCORE
-    else:
+    if not isinstance(model, DenseDETR):  # its threshold is fitted with its score
         known_score, _, max_unknowns = model.display_thresholds("objectness")
         model.shown_scores[1] = best_threshold(np.array([unknown]), known_score, max_unknowns)
