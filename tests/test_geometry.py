@@ -59,7 +59,7 @@ def test_a_folder_of_maps(tmp_path):
 
 
 def test_a_transformers_depth_model_runs_once_for_each_image_wherever_it_lies(
-    tmp_path, monkeypatch
+    tmp_path, monkeypatch, capsys
 ):
     from transformers import (
         DepthAnythingConfig,
@@ -81,6 +81,7 @@ def test_a_transformers_depth_model_runs_once_for_each_image_wherever_it_lies(
     DPTImageProcessor(size={"height": 56, "width": 56}).save_pretrained(tmp_path / "model")
     first = map_of(tmp_path, geometry=str(tmp_path / "model"))
     assert first.shape == (48, 64, 3) and first.std((0, 1)).min() > 5
+    assert "which will take about" in capsys.readouterr().out
     monkeypatch.setattr(maps, "load_estimator", None)
     tmp_path = tmp_path.rename(tmp_path.with_name("moved"))  # the image and the model
     assert np.array_equal(first, map_of(tmp_path, geometry=str(tmp_path / "model")))

@@ -62,6 +62,7 @@ def test_a_run_leaves_its_results(trained, capsys):
     metrics = read(folder / "metrics.json")
     assert metrics["subset"] and metrics["training"]["geometry"] == "true"
     assert (metrics["training"]["seed"], metrics["training"]["total_batch"]) == (42, 4)
+    assert metrics["training"]["kernel"] == ("cuda" if torch.cuda.is_available() else "cpu")
     changed = metrics["training"]["changed_settings"]
     assert changed["pseudo_score"] == 0.1 and not {"lr", "seed", "max_images"} & changed.keys()
     assert list(metrics["ap_per_class"]) == list(CLASSES.names[:10])
