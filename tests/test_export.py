@@ -179,16 +179,18 @@ def test_what_a_file_cannot_do_gets_one_line(exported, tmp_path):
 def test_a_compressed_graph_is_smaller_and_computes_nearly_the_same():
     rng = np.random.default_rng(0)
     x, first, second = rng.normal(size=(3, 128, 128)).astype(np.float32)
+    x[0] *= 100  # such a token must not cost the others their precision
     model = onnx.parser.parse_model(
         """<ir_version: 10, opset_import: ["" : 23]> g (float[128, 128] x) => (float[128, 128] y)
-        { [backbone] hidden = MatMul (x, first) [head] y = MatMul (hidden, second) }"""
+        { z = Gelu (x) [backbone] hidden = MatMul (z, first) [head] y = MatMul (hidden, second) }"""
     )
     model.graph.initializer.extend(map(from_array, (first, second), ("first", "second")))
     model = quantized(model, ["backbone"])
     halve_weights(model.graph)
     assert 3 * first.size < model.ByteSize() < 3.2 * first.size
     (y,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
-    assert np.linalg.norm(y - x @ first @ second) < 0.03 * np.linalg.norm(y)
+    expected = torch.nn.functional.gelu(torch.from_numpy(x)).numpy() @ first @ second
+    assert (np.linalg.norm(y - expected, axis=1) < 0.03 * np.linalg.norm(expected, axis=1)).all()
 
 
 def test_another_programs_file_is_not_overwritten(trained, tmp_path, capsys):
