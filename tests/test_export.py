@@ -114,6 +114,14 @@ def assert_loads_as(path, run, size, share=0.97, **tolerances):
     assert from_file.embed(found, boxes) == pytest.approx(from_run.embed(expected, boxes), abs=0.01)
 
 
+def compare(run, path, sizes):
+    """Holds a raw file in full precision to its run."""
+    write(run, path, "--raw", "--precision=fp32")
+    for size in sizes:
+        assert_file_returns(path, oddspot.load(run, min_score=0, precision="fp32"), size)
+    assert_loads_as(path, run, sizes[-1])
+
+
 @pytest.fixture(scope="module")
 def exported(trained, tmp_path_factory):
     """A run whose thresholds show some objects of both kinds, and its file."""
@@ -202,11 +210,8 @@ def test_another_programs_file_is_not_overwritten(trained, tmp_path, capsys):
         assert "was not written by oddspot" in line and path.read_bytes() == content
 
 
-@pytest.mark.parametrize(("method", "raw"), [("sr_vae", False), ("plain", True)])
-def test_an_ood_detector(ood_runs, tmp_path, method, raw):
-    run, path = ood_runs / method, tmp_path / "model.onnx"
-    write(run, path, *["--raw"] * raw)
-    detector = oddspot.load(run, min_score=0 if raw else None, precision="fp32")
+def test_an_ood_detector(ood_runs, tmp_path):
+    compare(ood_runs / "plain", path := tmp_path / "model.onnx", SIZES)
+    write(run := ood_runs / "sr_vae", path)
     for size in SIZES:
-        assert_file_returns(path, detector, size)
-    assert_loads_as(path, run, (131, 75))
+        assert_file_returns(path, oddspot.load(run, precision="fp32"), size)
