@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from datasets.open_world import open_benchmark
+from datasets.open_world import open_benchmark, queries_for
 from engine.config.command import open_world_parser, parse_open_world
 from engine.config.open_world_presets import SIZE_FLAGS, make_config, task_flags
 from util.config import Parser
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from engine.identity import with_stored_split
     from engine.open_world.evaluate import evaluate_task
     from engine.open_world.evaluation_set import evaluation_set, open_for_teaching
-    from engine.open_world.lesson import read_lesson
+    from engine.open_world.lesson import read_lesson, with_model_for
     from engine.open_world.start import (
         find_start,
         flags_of_earlier_release,
@@ -71,13 +71,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         if command.teach and start:
             benchmark = open_for_teaching(config, start, Path(command.teach), command.download)
             lesson = read_lesson(Path(command.teach), start, config, benchmark)
+            config, queries = with_model_for(lesson, config, start), queries_for(lesson.samples)
         else:
             benchmark, lesson = open_benchmark(config.data, command.download), None
             require_planned(task, benchmark, start)
-            if "queries" not in typed:
-                config = with_enough_queries(config, benchmark, task, start)
+            queries = benchmark.min_queries(task)
             if task == 1 and config.model.has_general_head and not flags.keys() & SIZE_FLAGS:
                 config = with_enough_resolution(config, benchmark)
+        if "queries" not in typed:
+            config = with_enough_queries(config, queries, start)
         earlier = [start] if start else []
         test_set = evaluation_set(config, benchmark, task, earlier) if benchmark else None
 

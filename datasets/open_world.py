@@ -292,10 +292,14 @@ class CustomBenchmark(Benchmark):
         return earlier.extended(task - 1, self.classes, self.classes.introduced(task))
 
     def min_queries(self, task: int) -> int:
-        """Returns 1.5 times the object count that nine in ten training images stay within."""
         known = range(self.classes.known(task))
-        counts = [len(sample.only(known).labels) for sample in self.train(task)]
-        return min(MAX_QUERIES, math.ceil(1.5 * np.quantile(counts, 0.9)))
+        return queries_for([sample.only(known) for sample in self.train(task)])
+
+
+def queries_for(samples: list[Sample]) -> int:
+    """Returns 1.5 times the object count that nine in ten images stay within."""
+    counts = [len(sample.labels) for sample in samples]
+    return min(MAX_QUERIES, math.ceil(1.5 * np.quantile(counts, 0.9)))
 
 
 def classes_of(config: DataConfig) -> ClassSplit:

@@ -25,6 +25,7 @@ from models.ood_scores import PostHocScore
 from models.pretrained import load_pretrained
 from models.prob import PROB
 from models.sr_vae import SRVAE
+from models.taught_detr import LessonDETR, PrototypeDETR
 from models.two_stage import TwoStage
 from models.vos import VOS
 from util.errors import UserError
@@ -34,6 +35,7 @@ from util.structures import ClassSplit
 FIRST_PLAIN_SCORES = ("msp", "odin", "mahalanobis", "gram", "energy", "safe", "distance")
 # The weights that every method's Faster R-CNN has.
 DETECTOR_KEYS = ("backbone.", "pyramid.", "rpn.", "fc", "head.", "classifier.weight", "regressor.")
+ON_GENERAL_HEAD = {"none": GeneralDETR, "prototypes": PrototypeDETR, "lesson_head": LessonDETR}
 
 
 def build_model(config: Config, classes: ClassSplit, task: int) -> DeformableDETR:
@@ -48,8 +50,10 @@ def build_model(config: Config, classes: ClassSplit, task: int) -> DeformableDET
             method = DeformableDETR
     if task == 0:
         method = on_detector(method, ClassAgnosticDETR)
+    elif config.model.has_general_head:
+        method = on_detector(method, ON_GENERAL_HEAD[config.model.taught_by])
     elif config.model.dense_queries:
-        method = on_detector(method, GeneralDETR if config.model.has_general_head else DenseDETR)
+        method = on_detector(method, DenseDETR)
     return method(config.model, config.loss, classes, task)
 
 

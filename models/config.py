@@ -52,6 +52,8 @@ class ModelConfig:
         "NAME|FILE",
     ] = "none"
     objectness: Annotated[bool, "add our class-agnostic objectness output"] = True
+    # No flag: what finds the classes that the decoder was not trained on. See `taught_detr.py`.
+    taught_by: Literal["none", "prototypes", "lesson_head"] = "none"
 
     def __post_init__(self) -> None:
         require_positive(self, "width heads points decoder_layers feedforward queries")

@@ -22,7 +22,7 @@ from models.general_head import UPSAMPLING, WIDTH, GeneralHead, GeneralOutputs, 
 from models.layers import in_float32, inverse_sigmoid
 from models.novelty import ClassDistance, box_embedding
 from models.predictions import DisplayThresholds
-from models.prototypes import Whitening, prototype_scores
+from models.prototypes import Whitening
 from models.unknown_cues import FARTHEST, known_overlap, recurrence, spread
 from util.batch import Batch
 from util.box_ops import box_xyxy_to_cxcywh, gather_rows, iou, nms_topk
@@ -108,7 +108,7 @@ class GeneralDETR(OneToManyDETR):
         self.general = GeneralHead(2 * width).requires_grad_(False)
         self.dense = DenseHead(2 * width, config.width, columns)
         self.distance, self.whitening = ClassDistance(classes.unknown, width), Whitening(width)
-        # For each class, and unknown last. A class without gradient steps is scored in closed form.
+        # For each class, and unknown last. `models/taught_detr.py` finds the untrained classes.
         self.register_buffer("is_trained", torch.zeros(columns, dtype=torch.bool))
         # Each class's mean embedding when it was first trained, so that lessons leave its score.
         self.register_buffer("trained_means", torch.zeros(columns, width))
@@ -272,19 +272,16 @@ class GeneralDETR(OneToManyDETR):
         embeddings = self.embed(inputs, corners)
         whitened = self.whitening(embeddings)
         general_score, unknown_score = agnostic.score_of(corners), unknown.score_of(corners)
-        objectness = (general_score + unknown_score) / 2
-        cosines = whitened @ self.whitening(self.distance.means[: self.known]).T
         # The class means have a say too: they confuse other classes than the heads do.
         likeness = whitened @ self.whitening(self.trained_means[: self.known]).T
         posterior = (likeness / MEANS_TEMPERATURE).masked_fill(~is_trained[:-1], -1e4).softmax(-1)
-        trained_prob = trained_prob * posterior**MEANS_WEIGHT
-        class_prob = trained_prob.where(is_trained[:-1], prototype_scores(cosines, objectness))
+        class_prob = trained_prob * posterior**MEANS_WEIGHT
 
         novelty = self.novelty(inputs, corners, embeddings, general_score)
         general_score = (general_score * novelty).clamp(max=1)
         free = known_overlap(corners, corners, whitened @ whitened.mT, class_prob.amax(-1))
         logits = torch.cat([inverse_sigmoid(class_prob), outputs["class"][..., self.known :]], -1)
-        score = free * (general_score + unknown_score) / 2
+        score = free * (general_score + unknown_score) / (1 + is_trained[-1])
         return outputs | {"boxes": anchors, "class": logits, "unknown": score}
 
     def unknown_objectness(self, outputs: Outputs, best_known: Tensor) -> Tensor:

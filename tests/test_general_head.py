@@ -131,16 +131,23 @@ def test_a_run_trains_is_taught_in_closed_form_and_by_training_and_exports(tmp_p
     batch = before.to_batch([before.prepare(Image.open(lesson.with_name("1.png"))).views[0].pixels])
     with torch.no_grad():
         old, new = (detector.model.last_layer(batch)["class"] for detector in (before, after))
-    torch.testing.assert_close(new[..., :2], old[..., :2])
+    torch.testing.assert_close(new[:, : old.shape[1], :2], old[..., :2])
     assert new[..., 2].sigmoid().max() > 0.1
-    graph = write(run / "task2", exported := tmp_path / "model.onnx").graph
-    assert sum(node.op_type == "MatMulInteger" for node in graph.node) == 8  # 4 in each block
-    for size in ((84, 56), (112, 154)):  # in 8 and 16 bits, NMS may keep some other boxes
-        assert_loads_as(exported, run / "task2", size, share=0.8, pixels=1, score=0.02)
 
     lesson = write_dataset(tmp_path / "screws", ["screw"], seed=2)
     open_world("--checkpoint", run / "task2", "--teach", lesson)  # 0 epochs is not inherited
-    assert weights_of(run / "task3")["is_trained"].all()
+    third = weights_of(run / "task3")
+    assert third["in_lesson_head"].tolist() == [False, False, True, True]
+    assert not torch.equal(third["lesson_head.output.weight"], first["dense.output.weight"])
+    assert torch.equal(third["dense.output.weight"], first["dense.output.weight"])
+    graph = write(run / "task3", exported := tmp_path / "model.onnx").graph
+    assert sum(node.op_type == "MatMulInteger" for node in graph.node) == 8  # 4 in each block
+    for size in ((84, 56), (112, 154)):  # in 8 and 16 bits, NMS may keep some other boxes
+        assert_loads_as(exported, run / "task3", size, share=0.8, pixels=1, score=0.02)
+
+    lesson = write_dataset(tmp_path / "bolts", ["bolt"], seed=3)
+    open_world("--checkpoint", run / "task3", "--teach", lesson)  # a class of the decoder's
+    assert weights_of(run / "task4")["is_trained"].all()
 
 
 def test_no_other_network_takes_0_epochs(tmp_path, capsys):

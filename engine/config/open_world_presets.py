@@ -172,7 +172,7 @@ def laptop_with_general_head() -> Config:
         images=replace(base.images, train_sides=(420, 280), views=4),
         model=replace(base.model, general_head="packaged"),
         pseudo=PseudoLabelConfig(cue="general", pseudo_count=20, pseudo_score=0.5, pseudo_iou=0.4),
-        train_later=replace(base.train_later, least_steps=0),
+        train_later=replace(base.train_later, epochs=4, batch_size=4, warmup=10, least_steps=120),
         train_replay=replace(base.train_replay, epochs=4, least_steps=200),
     )
 
@@ -276,6 +276,13 @@ def task_flags(typed: Mapping[str, Any], start: Start[Config] | None) -> dict[st
     return flags
 
 
+def with_prototypes(config: Config) -> Config:
+    """Returns the config of a detector that can learn classes in closed form."""
+    if config.model.taught_by != "none":
+        return config
+    return override_sections(config, {"taught_by": "prototypes"})
+
+
 def make_config(typed: Mapping[str, Any], task: int, start: Start[Config] | None = None) -> Config:
     """Returns a task's settings. Without `start`, `typed` must name the benchmark."""
     flags = (_inherited(start, typed) if start else {}) | dict(typed)
@@ -286,6 +293,9 @@ def make_config(typed: Mapping[str, Any], task: int, start: Start[Config] | None
     if start and task > 1 and model.has_general_head and not flags.keys() & SIZE_FLAGS:
         recipe = replace(recipe, images=start.config.images)  # task 1 fitted them to its objects
     config = override_sections(replace(recipe, model=model), _implied(recipe, model, flags) | flags)
+    schedule = config.train if task == 1 else config.train_later
+    if model.has_general_head and schedule.is_empty:
+        config = with_prototypes(config)
     if model.has_general_head and flags["benchmark"] in ("mowod", "sowod"):
         raise UserError(
             f"the general head has seen {flags['benchmark']}'s unknown classes; drop --general-head"

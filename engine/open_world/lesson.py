@@ -11,6 +11,7 @@ from datasets.custom.dataset import CUSTOM_IDENTITY, CustomDataset
 from datasets.open_world import Benchmark
 from engine.checkpoint import FILE_NAME, Checkpoint
 from engine.config.open_world import Config
+from engine.config.open_world_presets import with_prototypes
 from engine.identity import ConflictError
 from engine.open_world.evaluation_set import all_test_images
 from engine.open_world.records import task_identity
@@ -18,6 +19,7 @@ from engine.run import Run
 from engine.run_folder import unused_folder
 from engine.trained_images import LESSON_PREFIX, copies_among
 from util.boxes import read_boxes, xywh_to_xyxy
+from util.config import override_sections
 from util.errors import UserError, describe
 from util.files import digest, read_json
 from util.process import log
@@ -38,6 +40,15 @@ class Lesson:
     def labels(self) -> list[int]:
         """Returns the classes that the lesson has examples of."""
         return sorted({label for sample in self.samples for label in sample.labels.tolist()})
+
+    @property
+    def rejected_crops(self) -> list[Sample]:
+        """Returns the images that have rejected crops, with those as their only boxes."""
+        return [
+            sample.with_objects(boxes, np.full(len(boxes), self.classes.unknown))
+            for sample in self.samples
+            if (boxes := self.rejected.get(sample.path)) is not None
+        ]
 
 
 def read_lesson(
@@ -69,6 +80,21 @@ def read_lesson(
         for sample in relabelled(samples, given, classes)
     ]
     return Lesson(path, task, classes, samples, _read_rejected(path, samples))
+
+
+def trains_lesson_head(lesson: Lesson, config: Config, start: Checkpoint[Config]) -> bool:
+    """Tells whether the lesson head alone trains, as it does if no class is the decoder's."""
+    if not config.model.has_general_head or config.train_later.is_empty:
+        return False
+    in_decoder = start.weights["is_trained"][: start.classes.known(start.task)].nonzero()
+    return set(lesson.labels).isdisjoint(in_decoder.flatten().tolist())
+
+
+def with_model_for(lesson: Lesson, config: Config, start: Checkpoint[Config]) -> Config:
+    """Returns the config of a detector with the parts that this lesson needs."""
+    if trains_lesson_head(lesson, config, start):
+        return override_sections(config, {"taught_by": "lesson_head"})
+    return with_prototypes(config) if config.model.has_general_head else config
 
 
 def claim_lesson(

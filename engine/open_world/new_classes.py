@@ -22,8 +22,11 @@ from util.structures import UNGROUPED, Array, ClassSplit, Sample
 CROPS_OF_A_CLASS = 8
 # The weights and buffers that have a row for each class or superclass.
 PER_CLASS = re.compile(
-    r"class_embed|label_enc|superclass_embed|is_trained|trained_means|distance(?=\.(means|usual))"
+    r"class_embed|label_enc|superclass_embed|is_trained|trained_means|in_lesson_head"
+    r"|distance(?=\.(means|usual))|^prototypes(?!\.whitening)"
 )
+WITHOUT_UNKNOWN = ("distance", "in_lesson_head", "prototypes")  # these have no row for it
+ADDED_BY_LESSONS = ("prototypes.", "lesson_head.", "in_lesson_head")
 
 
 def _class_embedding(
@@ -58,9 +61,10 @@ def cluster_superclasses(
 
 def expand_class_heads(start: Checkpoint[Config], model: DeformableDETR) -> Checkpoint[Config]:
     """Returns the checkpoint with the model's classes. Known ones keep their weights, by name."""
-    old, new = start.classes, model.classes
+    old, new, fresh = start.classes, model.classes, model.state_dict()
+    added = {name: fresh[name] for name in fresh if name.startswith(ADDED_BY_LESSONS)}
     if old == new:
-        return start
+        return replace(start, weights=added | start.weights)
     known = old.known(start.task)
     # Both map a row of the new head to its row in the old one.
     class_rows = {label: row for row, label in enumerate(old.labels_in(new)[:known])}
@@ -71,12 +75,12 @@ def expand_class_heads(start: Checkpoint[Config], model: DeformableDETR) -> Chec
         if name in new.superclass_names
     }
     superclass_rows[-1] = -1  # unknown
-    weights, fresh = dict(start.weights), model.state_dict()
+    weights = added | start.weights
     moments = dict(start.optimizer_state.moments)
-    for name in weights.keys() & fresh.keys():
+    for name in start.weights.keys() & fresh.keys():
         if layer := PER_CLASS.search(name):
             rows = superclass_rows if layer[0] == "superclass_embed" else class_rows
-            if layer[0] == "distance":  # it has no row for unknown
+            if layer[0] in WITHOUT_UNKNOWN:
                 rows = {row: old_row for row, old_row in rows.items() if old_row < known}
             weights[name] = fresh[name].clone()
             weights[name][list(rows)] = start.weights[name][list(rows.values())]

@@ -83,13 +83,11 @@ def flags_of_earlier_release(folder: Path) -> dict[str, Any]:
     return {} if "general_head" in stored else {"general_head": "none", "cue": stored["cue"]}
 
 
-def with_enough_queries(
-    config: Config, benchmark: Benchmark, task: int, start: Checkpoint[Config] | None
-) -> Config:
-    """Returns the config with more queries, if the task's images are too crowded for its own."""
+def with_enough_queries(config: Config, queries: int, start: Checkpoint[Config] | None) -> Config:
+    """Returns the config with at least this many queries, if its detector can gain them."""
     if start and not config.model.dense_queries:  # each of its queries has trained weights
         return config
-    if (queries := benchmark.min_queries(task)) <= config.model.queries:
+    if queries <= config.model.queries:
         return config
     log(f"the images are crowded, so the detector gets {queries} queries")
     return override_sections(config, {"queries": queries})

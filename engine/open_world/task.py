@@ -10,6 +10,7 @@ from engine.build import build_model, require_scoring
 from engine.checkpoint import Checkpoint, OptimizerState
 from engine.checks import check_images, require_batches
 from engine.config.open_world import Config
+from engine.open_world.closed_form import fit_prototypes
 from engine.open_world.evaluation_set import EvaluationSet
 from engine.open_world.exemplars import earlier_exemplars, select_exemplars
 from engine.open_world.monitor import metric_curves, work_after_training
@@ -28,6 +29,7 @@ from engine.train import fit
 from models.deformable_detr import DeformableDETR
 from models.general_detr import GeneralDETR
 from models.pretrained import load_pretrained
+from models.taught_detr import PrototypeDETR
 from util.errors import UserError
 from util.files import write_text
 from util.process import log
@@ -108,8 +110,11 @@ def train_task(
             evaluate=curves,
         )
 
-    # 5. Thresholds, on images in which every known object is labelled
-    fit_thresholds(run, model, exemplars if task > 1 and exemplars else current)
+    # 5. Prototypes and thresholds, on images in which every known object is labelled
+    labelled = exemplars if task > 1 and exemplars else current
+    if schedule.is_empty and isinstance(model, PrototypeDETR):
+        fit_prototypes(run, model, labelled, introduced)
+    fit_thresholds(run, model, labelled)
 
     return run.finish(
         model,

@@ -10,15 +10,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from datasets.benchmark import deterministic_subset
 from datasets.open_world import Benchmark
 from engine.build import restore_model
-from engine.checkpoint import Checkpoint
+from engine.checkpoint import Checkpoint, OptimizerState
 from engine.checks import check_images, image_digests
 from engine.config.open_world import Config
 from engine.features import fit_statistics
-from engine.infer import infer
+from engine.infer import infer, to_detections
+from engine.open_world.closed_form import fit_prototypes
 from engine.open_world.exemplars import earlier_exemplars, select_exemplars
-from engine.open_world.lesson import Lesson, claim_lesson
+from engine.open_world.lesson import Lesson, claim_lesson, trains_lesson_head
 from engine.open_world.records import task_provenance
 from engine.open_world.replay_images import store_exemplars, stored_exemplars
 from engine.open_world.task import initial_model
@@ -29,7 +31,7 @@ from engine.run import Run, once
 from engine.storage import load, save
 from engine.train import fit
 from models.deformable_detr import DeformableDETR
-from models.general_detr import GeneralDETR
+from models.taught_detr import LessonDETR, PrototypeDETR
 from util.batch import Batch
 from util.boxes import iou
 from util.process import log
@@ -45,6 +47,8 @@ from util.structures import (
 )
 
 SAME_OBJECT_IOU = 0.4
+SURE, DOUBTFUL = 0.5, 0.2  # the lowest probabilities of a found instance
+IMAGES_PER_BACKGROUND = 4  # the lesson head's images with a taught class, for each without
 
 
 def teach(
@@ -58,49 +62,43 @@ def teach(
     if done := claim_lesson(run, lesson, benchmark, argv):
         return done
 
-    earlier_model = restore_model(start, config, run.runtime.device)
+    earlier_config = replace(
+        config, model=replace(config.model, taught_by=start.config.model.taught_by)
+    )
+    earlier_model = restore_model(start, earlier_config, run.runtime.device)
     run.runtime.place(earlier_model)
     replayed = exemplars_to_replay(run, start, earlier_model, benchmark)
     replayed = relabelled(replayed, start.classes, lesson.classes)
     model, state = initial_model(run, lesson.classes, lesson.task, lesson.samples)
-    preflight(run, model, lesson.samples, config.train_later)
+    if not config.train_later.is_empty:
+        preflight(run, model, lesson.samples, config.train_later)
     names = ", ".join(lesson.classes.names[label] for label in lesson.labels)
     log(f"teaching {names}, with {len(replayed):,} exemplars")
 
-    # 1. The earlier detector labels the objects that it knows, and its unknowns as pseudo-labels
+    # 1. The earlier detector labels the objects that it was trained on, and its unknowns
     taught, others = merge_repeated_images(lesson, replayed)
-    taught = self_label(run, earlier_model, taught, range(start.classes.unknown + 1), lesson)
+    labels = set(range(start.classes.unknown + 1)) - set(_outside_decoder(earlier_model))
+    taught = self_label(run, earlier_model, taught, sorted(labels), lesson)
     del earlier_model
 
-    if isinstance(model, GeneralDETR):
-        # 2. The new classes are fitted in closed form, and label their other instances
-        labelled = fit_in_closed_form(run, model, taught + others, lesson)
+    # 2. With a general head, the lesson's classes are fitted in closed form
+    labelled = taught + others
+    if isinstance(model, PrototypeDETR):
+        fit_statistics(run, model, labelled)
+        fit_prototypes(run, model, labelled, lesson.labels, lesson.rejected_crops)
 
-        # 3. Training on the lesson
-        named = without_rejected_only(labelled[: len(taught)], lesson)
-        state = fit(model, named, config.train_later, run, "train", optimizer_state=state)
-    else:
-        # 2. Training on the lesson
-        named = without_rejected_only(taught, lesson)
-        state = fit(model, named, config.train_later, run, "train", optimizer_state=state)
+    # 3. Training
+    if isinstance(model, LessonDETR) and trains_lesson_head(lesson, config, start):
+        labelled = train_lesson_head(run, model, labelled, lesson)
+    elif not config.train_later.is_empty:
+        labelled, state = train_detector(run, model, state, taught, others, lesson, bool(replayed))
 
-        # 3. The new detector labels the objects of the new classes that nobody has labelled
-        labelled = label_new_classes(run, model, named, taught + others, lesson)
-
-    # 4. Replay, on the lesson and the exemplars
-    if replayed:
-        state = fit(model, labelled, config.train_replay, run, "replay", optimizer_state=state)
-
-    # 5. Exemplars
+    # 4. Exemplars
     ids, candidates = [sample.id for sample in replayed], labelled[: len(taught)]
     kept = set(select_exemplars(run, model, candidates, lesson.labels, ids, lesson.task))
     exemplars = [sample for sample in labelled if sample.id in kept]
     if not config.replay.replay:  # later lessons may still replay the earlier ones
         exemplars = relabelled(start.exemplars or [], start.classes, lesson.classes) + exemplars
-
-    # 6. Thresholds. Without a gradient step, the earlier ones still hold.
-    if not config.train_later.is_empty:
-        fit_thresholds(run, model, labelled)
 
     source = {"cue": "the earlier detector", "geometry": "none", "taught": lesson.path.name}
     return run.finish(
@@ -113,6 +111,50 @@ def teach(
         exemplars=store_exemplars(run, exemplars),
         provenance=task_provenance(run, lesson.task) | source,
     )
+
+
+def train_lesson_head(
+    run: Run[Config], model: LessonDETR, samples: list[Sample], lesson: Lesson
+) -> list[Sample]:
+    """Trains the lesson head alone, and returns `samples` with the instances that were found."""
+    found, taught = find_instances(run, model, samples, lesson), _outside_decoder(model)
+    known = [sample.only(range(model.known)) for sample in samples]
+    labelled = [merge_objects(*pair, lesson.classes) for pair in zip(known, found, strict=True)]
+    showing = [sample for sample in labelled if np.isin(sample.labels, taught).any()]
+    background = [sample for sample in labelled if not np.isin(sample.labels, taught).any()]
+    background = deterministic_subset(background, len(showing) // IMAGES_PER_BACKGROUND)
+    model.train_lesson_head_alone()
+    fit(model, showing + background, run.config.train_later, run, "train")
+    return [merge_objects(*pair, lesson.classes) for pair in zip(samples, found, strict=True)]
+
+
+def train_detector(
+    run: Run[Config],
+    model: DeformableDETR,
+    state: OptimizerState,
+    taught: list[Sample],
+    others: list[Sample],
+    lesson: Lesson,
+    replays: bool,
+) -> tuple[list[Sample], OptimizerState]:
+    """Trains on the lesson's images `taught`, and then also on the exemplars `others`.
+
+    Returns both with the instances of the new classes that were found, and the optimiser's state.
+    """
+    config, labelled = run.config, taught + others
+    if isinstance(model, PrototypeDETR):
+        found = find_instances(run, model, labelled, lesson)
+        labelled = [
+            merge_objects(*pair, lesson.classes) for pair in zip(labelled, found, strict=True)
+        ]
+    named = without_rejected_only(labelled[: len(taught)], lesson)
+    state = fit(model, named, config.train_later, run, "train", optimizer_state=state)
+    if not isinstance(model, PrototypeDETR):  # only now can it find the new classes
+        labelled = label_new_classes(run, model, named, labelled, lesson)
+    if replays:
+        state = fit(model, labelled, config.train_replay, run, "replay", optimizer_state=state)
+    fit_thresholds(run, model, labelled)
+    return labelled, state
 
 
 def exemplars_to_replay(
@@ -161,16 +203,33 @@ def without_rejected_only(samples: list[Sample], lesson: Lesson) -> list[Sample]
     return [sample for sample in samples if sample.path not in unnamed]
 
 
-def fit_in_closed_form(
-    run: Run[Config], model: GeneralDETR, samples: list[Sample], lesson: Lesson
+def _outside_decoder(model: DeformableDETR) -> list[int]:
+    """Returns the known classes that a prototype or the lesson head finds."""
+    if not isinstance(model, PrototypeDETR):
+        return []
+    return [label for label in range(model.known) if not model.is_trained[label]]
+
+
+def find_instances(
+    run: Run[Config], model: PrototypeDETR, samples: list[Sample], lesson: Lesson
 ) -> list[Sample]:
-    """Fits each class's mean embedding. If training follows, returns `samples` with the other
-    instances of the untrained classes, which it would take for background."""
-    fit_statistics(run, model, samples)
-    if run.config.train_later.is_empty:
-        return samples
-    untrained = [label for label in range(model.known) if not model.is_trained[label]]
-    return _labelled_once(run, lambda: self_label(run, model, samples, untrained, lesson), samples)
+    """Returns the images with only the model's boxes of the classes outside its decoder.
+
+    Training would take those objects for background. A doubtful one is labelled unknown.
+    """
+
+    def find(batch: Batch, group: Sequence[Sample]) -> list[Sample]:
+        (found,) = to_detections(model.detect_taught(batch), group, model.classes)
+        found = _without_rejected(found.select(found.scores >= DOUBTFUL), group[0], lesson)
+        labels = np.where(found.scores >= SURE, found.labels, model.classes.unknown)
+        return [group[0].with_objects(found.boxes, labels)]
+
+    if not _outside_decoder(model):
+        return [sample.select(slice(0)) for sample in samples]
+    model.eval()
+    return _labelled_once(
+        run, lambda: infer(find, samples, run, "searching", batching="alone"), samples
+    )
 
 
 def label_new_classes(
@@ -221,12 +280,17 @@ def self_label(
 
 
 def merge_pseudo_labels(sample: Sample, found: Detections, classes: ClassSplit) -> Sample:
-    """Returns the sample with the detections that lie on none of its boxes of known classes.
-
-    Its unknown boxes, which are pseudo-labels, give way to those detections.
-    """
+    """Returns the sample with the detections merged in, under the labels of `classes`."""
     detected = sample.with_objects(found.boxes.clip(0, sample.size * 2), found.labels)
     (detected,) = relabelled([detected], found.classes, classes)
+    return merge_objects(sample, detected, classes)
+
+
+def merge_objects(sample: Sample, detected: Sample, classes: ClassSplit) -> Sample:
+    """Returns the sample with the detected objects that lie on none of its known ones.
+
+    Its unknown boxes, which are pseudo-labels, give way to those objects.
+    """
     known = sample.only(range(classes.unknown))
     unknown = sample.select(sample.labels == classes.unknown)
     merged = known.joined(detected.select(_is_apart(detected.boxes, known.boxes)))
