@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from engine.identity import with_stored_split
     from engine.open_world.evaluate import evaluate_task
     from engine.open_world.evaluation_set import evaluation_set, open_for_teaching
-    from engine.open_world.lesson import read_lesson, with_model_for
+    from engine.open_world.lesson import lesson_test_set, read_lesson, with_model_for
     from engine.open_world.start import (
         find_start,
         flags_of_earlier_release,
@@ -62,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         task, start = find_start(command, typed)
         flags = task_flags(typed, start)
         folder = command.output_folder(flags) / f"task{task}"
-        config = make_config(flags_of_earlier_release(folder) | typed, task, start)
+        settings = flags_of_earlier_release(folder) | typed
+        config = make_config(settings, task, start, is_lesson=bool(command.teach))
         config = with_stored_split(config, folder, start, task)
         recipe = f"{config.model.method}, preset {config.run.preset}"
         log(f"{config.data.benchmark or command.teach}, task {task}: {recipe}, in {folder}")
@@ -91,12 +92,16 @@ def main(argv: Sequence[str] | None = None) -> None:
             else:
                 assert benchmark and test_set  # only teaching can do without them
                 checkpoint = train_task(run, benchmark, task, test_set)
-            if test_set is None:
-                log(f"The detector is in {checkpoint.path}")
-                return
-            record, results = evaluate_task(run, checkpoint, test_set)
-        log(f"\n{task_summary(record)}")
-        log_locations(results)
+            scored = [evaluate_task(run, checkpoint, test_set)] if test_set else []
+            if lesson and (lesson_images := lesson_test_set(lesson, checkpoint)):
+                scored.append(evaluate_task(run, checkpoint, lesson_images))
+        for record, results in scored:
+            log(f"\n{task_summary(record)}")
+            log_locations(results)
+        if not scored:
+            log(
+                f"The detector is in {checkpoint.path}; nothing was scored, for lack of test images"
+            )
 
 
 if __name__ == "__main__":

@@ -10,9 +10,12 @@ columns:
   1-box       teach 1 random box of each left-out class, with --epochs 0
   10-boxes    teach 10 random boxes of each, with --epochs 0
   10-trained  teach the same 10 boxes with the default training
+  no-labels   with no checkpoint, name and teach the first 15 groups: the AP50 of all classes, and
+              the seconds of both commands
 
-Known AP50, known mAP and the minutes of task 1 are always given. A lesson's columns are the old
-classes' AP50 after it, the left-out classes' AP50 (0 for one that was not taught), and seconds.
+Known AP50, known mAP and the minutes of task 1 are given unless no-labels is the only column. A
+lesson's columns are the old classes' AP50 after it, the left-out classes' AP50 (0 for one that was
+not taught), and seconds.
 
 example:
   python -m benchmarks.domains aquarium.yaml chess.yaml --columns unknown loop --precision fp32
@@ -50,6 +53,7 @@ COLUMNS = {
     "known": ["Known AP50", "Known mAP", "Minutes"],
     "unknown": ["Unknown AP50", "Shown precision", "Shown recall"],
 } | {name: [f"{name} old", f"{name} new", f"{name} s"] for name in ("loop", *RANDOM_LESSONS)}
+COLUMNS["no-labels"] = ["no-labels AP50", "no-labels s"]
 
 Cells = Sequence[float | None]
 
@@ -73,8 +77,8 @@ class Domain:
         self.name, self.classes = benchmark.name, benchmark.classes
         self.train, self.test = benchmark.train(1), benchmark.test()
         self.left_out = range(self.classes.known(1), self.classes.unknown)
-        tested = {label for s in self.test for label in s.labels[~s.difficult].tolist()}
-        self.new_names = [self.classes.names[label] for label in self.left_out if label in tested]
+        self.tested = {label for s in self.test for label in s.labels[~s.difficult].tolist()}
+        self.new_names = [self.classes.names[n] for n in self.left_out if n in self.tested]
         if not self.new_names:
             raise UserError(f"{path}'s test images show no unknown class; take one out of task 1")
         self.folder = output / self.name
@@ -82,13 +86,15 @@ class Domain:
         self.notes: list[str] = []
 
     def measure(self, columns: str) -> Cells:
-        """Returns the cells of one group of columns. All the others start from "known"."""
+        """Returns the cells of one group of columns. Most start from "known"."""
         if columns == "known":
             return self._known()
         if columns == "unknown":
             return self._unknown()
         if columns == "loop":
             return self._loop()
+        if columns == "no-labels":
+            return self._no_labels()
         count, flags = RANDOM_LESSONS[columns]
         examples = random_examples(self.train, self.left_out, count, self.seed)
         return self._teach(columns, examples, flags)
@@ -132,6 +138,23 @@ class Domain:
         self._continue("discover", PREDICT, ["--discover", *(s.path for s in self.train)])
         discovered = self.folder / "discover" / "discovered.json"
         return self._teach("loop", named_examples(discovered, self.train, self.left_out), [])
+
+    def _no_labels(self) -> Cells:
+        arguments = [*self.machine_flags, "--discover", *(s.path for s in self.train)]
+        seconds = self._run("no-labels-discover", PREDICT, arguments, None)
+        discovered = self.folder / "no-labels-discover" / "discovered.json"
+        labels = range(self.classes.unknown)
+        if not (examples := named_examples(discovered, self.train, labels, first=15)):
+            return 0, seconds
+        lesson, content = self.folder / "no-labels.json", as_coco(examples, self.classes)
+        write_json(lesson, content)
+        arguments = [*self.machine_flags, f"--teach={lesson}", f"--benchmark={self.path}"]
+        seconds += self._run("no-labels", TRAIN, arguments, content)
+        rows = self._report(self.folder / "no-labels" / "task1")["known_classes"]
+        names = [self.classes.names[label] for label in labels if label in self.tested]
+        if missing := [name for name in names if name not in rows]:
+            self.notes.append(f"The lesson of no-labels has no box of {', '.join(missing)}.")
+        return fmean(rows[name]["ap50"] if name in rows else 0 for name in names), seconds
 
     def _teach(self, name: str, examples: Sequence[Example], flags: Sequence[str]) -> Cells:
         taught = {self.classes.names[example.label] for example in examples}
@@ -194,7 +217,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--columns", nargs="+", choices=list(COLUMNS), default=optional, help="default: all")
     add("--cpu-time", action="store_true", help="give CPU time in place of wall time")
     args, flags = parser.parse_known_args(argv)
-    columns = ["known", *(name for name in optional if name in args.columns)]
+    columns = [name for name in optional if name in args.columns]
+    if args.columns != ["no-labels"]:
+        columns.insert(0, "known")
     output = args.output.resolve()
 
     domains: dict[str, Domain] = {}

@@ -11,7 +11,6 @@ from util.boxes import iou, xywh_to_xyxy, xyxy_to_xywh
 from util.files import file_digest, read_json
 from util.structures import Array, ClassSplit, Sample
 
-NAMED_GROUPS = 10
 MIN_PURITY = 0.5
 SAME_OBJECT_IOU = 0.5
 
@@ -40,8 +39,10 @@ def random_examples(
     return examples
 
 
-def named_examples(discovered: Path, samples: Sequence[Sample], labels: range) -> list[Example]:
-    """Returns the crops of those of the first groups in `discovered.json` that get a name.
+def named_examples(
+    discovered: Path, samples: Sequence[Sample], labels: range, first: int = 10
+) -> list[Example]:
+    """Returns the crops of those of the `first` groups in `discovered.json` that get a name.
 
     A group gets one of `labels` if most of its crops show that class. It then keeps every crop,
     right or wrong, and no box is corrected.
@@ -54,7 +55,7 @@ def named_examples(discovered: Path, samples: Sequence[Sample], labels: range) -
     }
     groups = [group["id"] for group in content["categories"] if group["name"] != "ungrouped"]
     examples = []
-    for group in groups[:NAMED_GROUPS]:
+    for group in groups[:first]:
         crops = [item for item in content["annotations"] if item["category_id"] == group]
         crop_samples = [sample_of[crop["image_id"]] for crop in crops]
         boxes = xywh_to_xyxy(np.array([crop["bbox"] for crop in crops], float))

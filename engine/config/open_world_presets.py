@@ -172,7 +172,7 @@ def laptop_with_general_head() -> Config:
         images=replace(base.images, train_sides=(420, 280), views=4),
         model=replace(base.model, general_head="packaged"),
         pseudo=PseudoLabelConfig(cue="general", pseudo_count=20, pseudo_score=0.5, pseudo_iou=0.4),
-        train_later=replace(base.train_later, epochs=4, batch_size=4, warmup=10, least_steps=120),
+        train_later=replace(base.train_later, least_steps=0),
         train_replay=replace(base.train_replay, epochs=4, least_steps=200),
     )
 
@@ -283,7 +283,9 @@ def with_prototypes(config: Config) -> Config:
     return override_sections(config, {"taught_by": "prototypes"})
 
 
-def make_config(typed: Mapping[str, Any], task: int, start: Start[Config] | None = None) -> Config:
+def make_config(
+    typed: Mapping[str, Any], task: int, start: Start[Config] | None = None, is_lesson: bool = False
+) -> Config:
     """Returns a task's settings. Without `start`, `typed` must name the benchmark."""
     flags = (_inherited(start, typed) if start else {}) | dict(typed)
     flags["preset"] = flags.get("preset") or default_preset(flags["benchmark"])
@@ -292,6 +294,9 @@ def make_config(typed: Mapping[str, Any], task: int, start: Start[Config] | None
     model = _model(start.config.model if start else recipe.model, flags)
     if start and task > 1 and model.has_general_head and not flags.keys() & SIZE_FLAGS:
         recipe = replace(recipe, images=start.config.images)  # task 1 fitted them to its objects
+    if is_lesson and model.has_general_head:  # it starts from the closed form, on few images
+        brief = replace(recipe.train_later, epochs=4, batch_size=4, warmup=10, least_steps=120)
+        recipe = replace(recipe, train_later=brief)
     config = override_sections(replace(recipe, model=model), _implied(recipe, model, flags) | flags)
     schedule = config.train if task == 1 else config.train_later
     if model.has_general_head and schedule.is_empty:

@@ -44,12 +44,11 @@ def open_for_teaching(
     A custom dataset keeps its training split if the run uses any of it, so that the lesson may too.
     """
     if config.data.benchmark is None:
-        log("the run has no dataset, so the result is not scored; --benchmark names a test set")
         return None
     if config.data.is_missing:
         log(
             f"the run's dataset, {benchmark_name(config.data.benchmark)}, is not where it was, so "
-            "the result is not scored; --benchmark names a test set"
+            "the result is not scored on it; --benchmark names a test set"
         )
         return None
     if str(lesson.resolve()) == config.data.benchmark:

@@ -8,22 +8,25 @@ from pathlib import Path
 import numpy as np
 
 from datasets.custom.dataset import CUSTOM_IDENTITY, CustomDataset
-from datasets.open_world import Benchmark
+from datasets.open_world import Benchmark, DataConfig, open_benchmark
 from engine.checkpoint import FILE_NAME, Checkpoint
+from engine.checks import check_images
 from engine.config.open_world import Config
 from engine.config.open_world_presets import with_prototypes
 from engine.identity import ConflictError
-from engine.open_world.evaluation_set import all_test_images
+from engine.open_world.evaluation_set import EvaluationSet, all_test_images
 from engine.open_world.records import task_identity
 from engine.run import Run
 from engine.run_folder import unused_folder
-from engine.trained_images import LESSON_PREFIX, copies_among
+from engine.trained_images import LESSON_PREFIX, copies_among, without_trained
 from util.boxes import read_boxes, xywh_to_xyxy
 from util.config import override_sections
 from util.errors import UserError, describe
 from util.files import digest, read_json
 from util.process import log
-from util.structures import Array, ClassSplit, Sample, relabelled
+from util.structures import UNKNOWN, Array, ClassSplit, Sample, relabelled
+
+LARGE_LESSON = 100  # labelled images, of which it can spare a fifth
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Lesson:
     classes: ClassSplit  # the run's known classes, and then the new ones as one task more
     samples: list[Sample]
     rejected: dict[Path, Array]  # by image: the boxes that the user marked as no object
+    has_test: bool  # a split that it came with, or images that were held out
 
     @property
     def labels(self) -> list[int]:
@@ -55,9 +59,12 @@ def read_lesson(
     path: Path, start: Checkpoint[Config], config: Config, benchmark: Benchmark | None
 ) -> Lesson:
     """Reads a lesson's training images, without those that copy the benchmark's test images."""
-    dataset = CustomDataset(path, config.data.subset, needs_test=False)
-    samples, given = dataset.split("train"), dataset.classes
     tested = all_test_images(config, benchmark) if benchmark else []
+    tested_names = (
+        {benchmark.classes.name(n) for s in tested for n in s.labels} if benchmark else set()
+    )
+    dataset = _open_lesson(path, config, ClassSplit.flat(sorted(tested_names - {UNKNOWN})))
+    samples, given = dataset.split("train"), dataset.classes
     copies = copies_among(samples, [sample.path for sample in tested])
     for copy, original in copies.items():
         dataset.report.add("images skipped as copies of test images", f"{copy}, of {original}")
@@ -79,7 +86,33 @@ def read_lesson(
         replace(sample.only(range(classes.unknown)), id=LESSON_PREFIX.format(task) + sample.id)
         for sample in relabelled(samples, given, classes)
     ]
-    return Lesson(path, task, classes, samples, _read_rejected(path, samples))
+    is_benchmark = str(path.resolve()) == config.data.benchmark
+    has_test = "test" in dataset.splits and not is_benchmark
+    return Lesson(path, task, classes, samples, _read_rejected(path, samples), has_test)
+
+
+def _open_lesson(path: Path, config: Config, tested: ClassSplit) -> CustomDataset:
+    """Reads a lesson. A large one holds images out, if no test image shows one of its classes."""
+    dataset = CustomDataset(path, config.data.subset, needs_test=False)
+    is_measured = "test" in dataset.splits or tested.unknown not in dataset.classes.labels_in(
+        tested
+    )
+    if is_measured or sum(len(s.labels) > 0 for s in dataset.split("train")) < LARGE_LESSON:
+        return dataset
+    return CustomDataset(path, config.data.subset)
+
+
+def lesson_test_set(lesson: Lesson, checkpoint: Checkpoint[Config]) -> EvaluationSet | None:
+    """Returns those of the lesson's test or held-out images that the run was never trained on."""
+    if not lesson.has_test:
+        return None
+    path = str(lesson.path.resolve())
+    benchmark = open_benchmark(DataConfig(benchmark=path, subset=checkpoint.config.data.subset))
+    if not (unseen := without_trained(benchmark.test(), [checkpoint], path)):
+        return None
+    check_images(unseen)
+    log(f"scoring on {lesson.path} too, where finding an object without a box counts as a mistake")
+    return EvaluationSet(benchmark, unseen, left_out=len(benchmark.test()) - len(unseen))
 
 
 def trains_lesson_head(lesson: Lesson, config: Config, start: Checkpoint[Config]) -> bool:

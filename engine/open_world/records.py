@@ -38,12 +38,13 @@ def task_identity(
     return identity
 
 
-def task_provenance(run: Run[Config], task: int) -> dict[str, Any]:
+def task_provenance(run: Run[Config], task: int, is_lesson: bool = False) -> dict[str, Any]:
     """Returns how a task was trained: its pseudo-labels, kernel and departures from the preset."""
     config = run.config
     file = None if config.pseudo.cue == "none" else config.pseudo.pseudo_labels
     settings = to_flat_dict(config)
-    preset = to_flat_dict(make_config({name: settings[name] for name in RECIPE_FLAGS}, task))
+    recipe = {name: settings[name] for name in RECIPE_FLAGS}
+    preset = to_flat_dict(make_config(recipe, task, is_lesson=is_lesson))
     others = {"seed", *asdict(config.evaluation), *asdict(config.data)} - {"grouping"}
     changed = [name for name in settings if settings[name] != preset[name] and name not in others]
     return {

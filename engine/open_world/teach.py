@@ -109,7 +109,7 @@ def teach(
         batch_size=config.train_later.batch_size,
         optimizer_state=state,
         exemplars=store_exemplars(run, exemplars),
-        provenance=task_provenance(run, lesson.task) | source,
+        provenance=task_provenance(run, lesson.task, is_lesson=True) | source,
     )
 
 
