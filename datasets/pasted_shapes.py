@@ -44,7 +44,7 @@ def with_pasted_shapes(sample: Sample, path: Path, label: int, rng: np.random.Ge
     image, short_side, most_copies = photograph.copy(), min(sample.size), 2
     if rng.random() < PLAIN_SHARE:
         image = image.filter(ImageFilter.GaussianBlur(short_side * rng.uniform(0.15, 0.5)))
-        sample, most_copies = sample.only([]), 8
+        sample, most_copies = sample.only(range(0)), 8
     for _ in range(rng.integers(most_copies // 2 + 2)):  # kinds of shape
         side = short_side * np.exp(rng.uniform(*np.log(SIDES)))
         corners, blur = rng.choice([3, 4, 6, 40, 40, 40]), rng.choice([0, 0, rng.uniform(0, 0.25)])

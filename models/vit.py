@@ -115,7 +115,7 @@ class VisionTransformer(nn.Module):
             x = block(x)
             if number in (len(self.blocks) // 2, len(self.blocks)):
                 layers.append(self.norm(x[:, -math.prod(size) :]))
-        return torch.cat(layers, -1).unflatten(1, size)
+        return torch.unflatten(torch.cat(layers, -1), 1, size)
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Returns each image's class token, as (B, D)."""

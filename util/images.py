@@ -103,9 +103,8 @@ def to_rgb(image: Image.Image) -> Image.Image:
         return from_array(pixels.view(np.uint32) if image.mode == "I" and is_unsigned else pixels)
     rgb = image.convert("RGB")
     if "A" in image.getbands() and rgb.getcolors(1):  # one colour, so alpha holds the picture
-        page = Image.new(
-            "RGB", rgb.size, "white" if np.mean(rgb.getpixel((0, 0))) < 128 else "black"
-        )
+        is_dark = np.asarray(rgb)[0, 0].mean() < 128
+        page = Image.new("RGB", rgb.size, "white" if is_dark else "black")
         rgb = Image.composite(rgb, page, image.getchannel("A"))
     rgb.info = {}  # or whoever receives it might turn it again
     return rgb
