@@ -23,7 +23,7 @@ from models.layers import in_float32, inverse_sigmoid
 from models.novelty import ClassDistance, box_embedding
 from models.predictions import DisplayThresholds
 from models.prototypes import Whitening
-from models.unknown_cues import FARTHEST, known_overlap, recurrence, spread
+from models.unknown_cues import FARTHEST, known_overlap, lower_parts, recurrence, spread
 from util.batch import Batch
 from util.box_ops import box_xyxy_to_cxcywh, gather_rows, iou, nms_topk
 from util.structures import ClassSplit
@@ -31,6 +31,7 @@ from util.structures import ClassSplit
 GENERAL_QUERIES, UNKNOWN_QUERIES = 150, 60  # of the frozen head and of the fine-tuned one
 UNKNOWN_BACKGROUND_WEIGHT = 0.3  # the pseudo-labels miss many unknown objects
 MEANS_TEMPERATURE, MEANS_WEIGHT = 0.1, 0.25
+DOUBTFUL = 0.35  # a known detection below this hides no unknown object
 VOTERS, VOTING_IOU = 1000, 0.7
 
 
@@ -234,11 +235,12 @@ class GeneralDETR(OneToManyDETR):
         known = F.pad(batch.targets.boxes / PATCH, (0, 0, 0, 1))  # never empty
         valid = F.pad(batch.targets.valid, (0, 1))
         embeddings, known_embeddings = self.embed(inputs, boxes), self.embed(inputs, known)
-        similarity = self.whitening(embeddings) @ self.whitening(known_embeddings).mT
+        whitened = self.whitening(embeddings)
+        similarity = whitened @ self.whitening(known_embeddings).mT
         objectness = general.score_of(boxes)
         scores = objectness * self.novelty(inputs, boxes, embeddings, objectness)
-        scores = scores.clamp(max=1) * known_overlap(boxes, known, similarity, valid)
-        return boxes / inputs.extent, scores
+        scores = scores * known_overlap(boxes, known, similarity, valid)
+        return boxes / inputs.extent, lower_parts(boxes, whitened, scores).clamp(max=1)
 
     def last_layer(self, batch: Batch) -> Outputs:
         inputs = self.inputs(batch)
@@ -277,12 +279,22 @@ class GeneralDETR(OneToManyDETR):
         posterior = (likeness / MEANS_TEMPERATURE).masked_fill(~is_trained[:-1], -1e4).softmax(-1)
         class_prob = trained_prob * posterior**MEANS_WEIGHT
 
-        novelty = self.novelty(inputs, corners, embeddings, general_score)
-        general_score = (general_score * novelty).clamp(max=1)
-        free = known_overlap(corners, corners, whitened @ whitened.mT, class_prob.amax(-1))
+        objectness = (general_score + unknown_score) / (1 + is_trained[-1])
+        confidence = (class_prob.amax(-1) - DOUBTFUL).relu() / (1 - DOUBTFUL)
+        score = objectness * self.novelty(inputs, corners, embeddings, general_score)
+        score = score * known_overlap(corners, corners, whitened @ whitened.mT, confidence)
+        score = lower_parts(corners, whitened, score).clamp(max=1)
         logits = torch.cat([inverse_sigmoid(class_prob), outputs["class"][..., self.known :]], -1)
-        score = free * (general_score + unknown_score) / (1 + is_trained[-1])
         return outputs | {"boxes": anchors, "class": logits, "unknown": score}
+
+    def scores(self, outputs: Outputs, scoring: Scoring) -> Tensor:
+        """Lowers the classes of a box that is more likely unknown, such as a queen among kings."""
+        scores = super().scores(outputs, scoring)
+        if scoring != "objectness":
+            return scores
+        known, unknown = scores[..., :-1], scores[..., -1:]
+        lead = (unknown - known.amax(-1, keepdim=True)).relu()
+        return torch.cat([known * (1 - lead), unknown], -1)
 
     def unknown_objectness(self, outputs: Outputs, best_known: Tensor) -> Tensor:
         return outputs["unknown"]

@@ -171,7 +171,7 @@ def laptop_with_general_head() -> Config:
         train=replace(base.train, least_steps=600),
         images=replace(base.images, train_sides=(420, 280), views=4),
         model=replace(base.model, general_head="packaged"),
-        pseudo=PseudoLabelConfig(cue="general", pseudo_count=20, pseudo_score=0.5, pseudo_iou=0.4),
+        pseudo=PseudoLabelConfig(cue="general", pseudo_count=20, pseudo_score=0.55, pseudo_iou=0.4),
         train_later=replace(base.train_later, least_steps=0),
         train_replay=replace(base.train_replay, epochs=4, least_steps=200),
     )
