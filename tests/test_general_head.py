@@ -15,6 +15,7 @@ import main_open_world
 import oddspot
 from datasets.loader import collate
 from datasets.open_world import open_benchmark
+from datasets.pasted_shapes import with_pasted_shapes
 from datasets.transforms import Example
 from engine.build import build_model
 from engine.config.open_world_presets import make_config
@@ -22,11 +23,13 @@ from engine.open_world.start import flags_of_earlier_release, with_enough_resolu
 from models.general_head import PACKAGED_WEIGHTS, GeneralHead, local_affinities
 from models.pretrained import load_pretrained
 from models.prototypes import SHRINKAGE, Whitening
+from models.unknown_cues import known_overlap, lower_parts, recurrence, spread
+from scripts import train_general_head
 from tests.conftest import error_of, open_world, read, weights_of, write_dataset
 from tests.test_export import assert_loads_as, write
 from util.boxes import iou
 from util.errors import UserError
-from util.structures import ClassSplit
+from util.structures import ClassSplit, Sample
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 QUICK = ["--general-head=packaged", "--backbone-weights=none", "--short-side=56", "--max-steps=2"]
@@ -53,6 +56,56 @@ def test_whitening_gives_the_mahalanobis_cosine():
     whitened = whitening(torch.from_numpy(points[:5]).float()).numpy()
     expected = (lengths**2 + lengths.T**2 - between**2) / (2 * lengths * lengths.T)
     assert whitened @ whitened.T == pytest.approx(expected, abs=1e-4)
+
+
+def test_ground_is_widespread_and_a_flock_recurs():
+    ground, bird, kite = torch.eye(3)
+    patches = ground.repeat(1, 10, 20, 1)
+    boxes = torch.tensor([[[1.0, 1, 3, 3], [10, 1, 12, 3], [15, 6, 17, 8], [4, 6, 6, 8]]])
+    patches[0, 1:3, 1:3] = patches[0, 1:3, 10:12] = bird
+    patches[0, 6:8, 15:17] = kite
+    embeddings = torch.stack([bird, bird, kite, ground])[None]
+    shares = [4 / 200, 4 / 200, 0, (200 - 12 - 16) / 200]  # a box's own cells and rim are left out
+    assert spread(boxes, embeddings, patches)[0].tolist() == pytest.approx(shares, abs=0.004)
+    objectness = torch.tensor([[0.9, 0.5, 0.8, 0.1]])
+    assert recurrence(boxes, embeddings, objectness)[0].tolist() == pytest.approx([0.5, 0.9, 0, 0])
+
+
+def test_a_part_loses_and_an_object_on_another_does_not():
+    person, helmet = torch.eye(2)
+    boxes = torch.tensor([[[0.0, 0, 4, 10], [1, 5, 3, 10], [1, 0, 3, 2], [0, 0, 20, 20]]])
+    embeddings = torch.stack([person, person, helmet, helmet])[None]
+    similarity = embeddings @ embeddings[:, :1].mT
+    _, leg, worn, scene = known_overlap(boxes, boxes[:, :1], similarity, torch.ones(1, 1))[0]
+    assert leg < 0.7 and worn > 0.99 and scene < 0.7
+    scores = torch.tensor([[0.9, 0.8, 0.7, 0.1]])
+    assert (lower_parts(boxes, embeddings, scores) < scores).tolist() == [[0, 1, 0, 0]]
+
+
+def test_pasted_shapes_lie_in_their_boxes(tmp_path):
+    Image.new("RGB", (160, 120), "black").save(tmp_path / "night.png")
+    rng, sample = np.random.default_rng(0), Sample("night", tmp_path / "night.png", (160, 120))
+    count = 0
+    for _ in range(12):
+        pasted = with_pasted_shapes(sample, tmp_path / "pasted.jpg", 0, rng)
+        pixels = np.array(Image.open(pasted.path).convert("L"))
+        for left, top, right, bottom in pasted.boxes.astype(int):
+            pixels[top:bottom, left:right] = 0
+        assert pixels.max() < 20  # JPEG's ringing
+        count += len(pasted.labels)
+    assert count > 10
+
+
+@pytest.mark.usefixtures("shallow_dinov2")
+def test_the_script_trains_a_head_that_loads(tmp_path, monkeypatch):
+    dataset = write_dataset(tmp_path / "data", ["bolt"], count=2)
+    samples = open_benchmark(make_config({"benchmark": str(dataset)}, 1).data).train(1)
+    monkeypatch.setattr(train_general_head, "read_training_images", lambda _: (samples, []))
+    monkeypatch.setattr(train_general_head, "load_pretrained", lambda *_: None)
+    epochs = [f"--{stage}-epochs=1" for stage in ("small", "large", "pasted")]
+    train_general_head.main(["--data=unread", f"--output={tmp_path / 'head'}", *epochs])
+    (head := GeneralHead(2 * 384)).load(str(tmp_path / "head/head.safetensors"))
+    assert head.output.weight.any()  # it starts at zero
 
 
 def test_only_a_users_dataset_on_the_heads_backbone_takes_it(tmp_path):
