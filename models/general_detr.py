@@ -17,6 +17,7 @@ from models.backbone import Dinov2, pad_to_multiple, padding_mask
 from models.config import LossConfig, ModelConfig, Scoring
 from models.deformable_detr import Outputs, count_boxes
 from models.dense_detr import OneToManyDETR
+from models.dense_proposals import Proposals, best_proposals
 from models.dinov2 import PATCH
 from models.general_head import UPSAMPLING, WIDTH, GeneralHead, GeneralOutputs, point_losses
 from models.layers import in_float32, inverse_sigmoid
@@ -25,14 +26,13 @@ from models.predictions import DisplayThresholds
 from models.prototypes import Whitening
 from models.unknown_cues import FARTHEST, known_overlap, lower_parts, recurrence, spread
 from util.batch import Batch
-from util.box_ops import box_xyxy_to_cxcywh, gather_rows, iou, nms_topk
+from util.box_ops import box_xyxy_to_cxcywh, gather_rows, iou
 from util.structures import ClassSplit
 
 GENERAL_QUERIES, UNKNOWN_QUERIES = 150, 60  # of the frozen head and of the fine-tuned one
 UNKNOWN_BACKGROUND_WEIGHT = 0.3  # the pseudo-labels miss many unknown objects
 MEANS_TEMPERATURE, MEANS_WEIGHT = 0.1, 0.25
 DOUBTFUL = 0.35  # a known detection below this hides no unknown object
-VOTERS, VOTING_IOU = 1000, 0.7
 
 
 class Inputs(NamedTuple):
@@ -44,37 +44,6 @@ class Inputs(NamedTuple):
     def last_patches(self) -> Tensor:
         """Returns DINOv2's last layer, as (B, h, w, D)."""
         return self.patches.chunk(2, 1)[1].permute(0, 2, 3, 1)
-
-
-class Proposals(NamedTuple):
-    """A head's best boxes before NMS."""
-
-    rows: Tensor  # (B, N), into its points
-    boxes: Tensor  # (B, N, 4)
-    scores: Tensor  # (B, N)
-
-    def select(self, count: int, max_iou: float, exact: bool = True) -> tuple[Tensor, Tensor]:
-        """Returns the rows and boxes that NMS keeps. Each box is the mean of those close to it."""
-        kept, _ = nms_topk(self.boxes, self.scores, max_iou, count, exact=exact)
-        overlaps = iou(gather_rows(self.boxes, kept)[:, :, None], self.boxes[:, None])
-        votes = (overlaps > VOTING_IOU) * self.scores[:, None].square() + 1e-12
-        with in_float32(votes):
-            boxes = votes @ self.boxes / votes.sum(-1, keepdim=True)
-        return self.rows.gather(1, kept), boxes
-
-    def score_of(self, boxes: Tensor) -> Tensor:
-        """Returns the score that this head gives to other boxes, by its own that overlap them."""
-        overlaps = iou(boxes[:, :, None], self.boxes[:, None])
-        return ((overlaps / 0.8).clamp(max=1) * self.scores[:, None]).amax(-1)
-
-
-def best_proposals(head: GeneralOutputs, scores: Tensor, extent: Tensor) -> Proposals:
-    """Returns the best boxes by the (B, S) scores, clipped to their images."""
-    scores = scores.detach() * (head.points < extent[..., :2]).all(-1)
-    scores, rows = F.pad(scores, (0, VOTERS)).topk(VOTERS)
-    rows = rows.clamp(max=head.points.shape[0] - 1)  # a small image repeats its last point
-    boxes = gather_rows(head.boxes.detach(), rows).clamp(min=0).minimum(extent)
-    return Proposals(rows, boxes, scores)
 
 
 class DenseHead(GeneralHead):

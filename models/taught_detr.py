@@ -13,8 +13,9 @@ from torch import Tensor
 from models.config import LossConfig, ModelConfig
 from models.deformable_detr import Outputs, count_boxes
 from models.dense_detr import NMS_IOU
+from models.dense_proposals import best_proposals
 from models.dinov2 import PATCH
-from models.general_detr import DenseHead, GeneralDETR, Inputs, best_proposals, to_anchors
+from models.general_detr import DenseHead, GeneralDETR, Inputs, to_anchors
 from models.general_head import GeneralOutputs, point_losses
 from models.layers import inverse_sigmoid
 from models.prototypes import Prototypes
