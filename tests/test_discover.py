@@ -28,8 +28,7 @@ def embeddings_of(kinds, noise=0.04):
 
 
 def groups_of(kinds, scores):
-    embeddings = embeddings_of(kinds)
-    return cluster(embeddings, scores, embeddings.mean(0))
+    return cluster(whiten(embeddings_of(kinds)), scores)
 
 
 @pytest.mark.parametrize("count", [2, 3, 12])
@@ -43,6 +42,15 @@ def test_a_large_group_with_low_scores_does_not_come_first():
     kinds = np.repeat([0, 1, 2], [166, 18, 4])
     groups = groups_of(kinds, np.array([0.56, 0.8, 0.6])[kinds])
     assert kinds[groups[0]].tolist() == [1] * 18
+
+
+def test_classes_that_look_alike_among_other_boxes_get_groups_of_their_own():
+    kinds = np.repeat(np.arange(6), 40)
+    pieces = unit(embeddings_of(kinds) + 2 * np.eye(64)[-1])
+    whitened = whiten(np.concatenate([pieces, embeddings_of(np.arange(600) % 50 + 10)]))
+    groups = cluster(whitened[: len(kinds)], np.ones(len(kinds)))
+    assert all(len(set(kinds[rows])) == 1 for rows in groups)
+    assert {kinds[rows[0]] for rows in groups[:6]} == set(range(6))
 
 
 def test_whitening_ranks_a_class_that_a_strong_nuisance_hides():

@@ -105,8 +105,7 @@ class Discovery:
         crops = best_crops(Crops.concatenate([candidate.crops for candidate in self.heap]))
         whitened = whiten(crops.embeddings)
         shown = np.flatnonzero(crops.is_unknown & crops.displayed)
-        mean = crops.embeddings.mean(0, dtype=np.float32)
-        clusters = cluster(crops.embeddings[shown], crops.scores[shown], mean)
+        clusters = cluster(whitened[shown], crops.scores[shown])
         groups = [shown[rows].tolist() for rows in clusters]
         suspects = suspect_rows(crops, whitened)
         offered = crops.is_unknown | np.isin(np.arange(len(crops)), suspects)
