@@ -19,18 +19,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from engine.config.common import DetectorOptions
-from engine.deploy.inputs import find_inputs
+from engine.deploy.inputs import Input, find_inputs
 from engine.deploy.output_folder import DETECTIONS, DRAWN, NOT_DONE, RETIRED_PAGES, OutputFolder
 from engine.discovery.assets import ASSETS
 from engine.discovery.page import GROUPS, PAGE
 from util.config import Parser, add_flags, override, require_positive
-from util.errors import one_line_errors
+from util.errors import UserError, one_line_errors
 from util.outputs import claim_outputs, lock_outputs
 from util.process import log, tune_allocators
 from util.report import InputReport
 
 if TYPE_CHECKING:
     from engine.deploy.detector import Detector
+    from engine.deploy.known_files import KnownResults
     from engine.deploy.predict import Prediction
 
 MAX_PRINTED_FAULTS = 20
@@ -50,6 +51,12 @@ def get_parser() -> Parser:
     )
     add("--output", type=Path, default="predictions", metavar="DIR", help="default: predictions")
     add("--discover", action="store_true", help="also write discover.html and discovered.json")
+    add(
+        "--known",
+        type=Path,
+        metavar="PATH",
+        help="another detector's COCO results file or YOLO label folder, to check and to add to",
+    )
     add("--yolo", action="store_true", help="also write a YOLO dataset, in DIR/yolo/")
     add("--coco", action="store_true", help="also write a COCO dataset, in DIR/coco/")
     add("--every", type=int, default=1, metavar="N", help="take every Nth frame (default: 1)")
@@ -62,6 +69,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Finds the inputs, opens the detector, replaces the folder's results and says what it did."""
     args = get_parser().parse_args(argv)
     require_positive(args, "every")
+    if "max_distance" in args and not args.known:
+        raise UserError("--max-distance applies to another detector's boxes; pass --known")
     options = override(DetectorOptions(), vars(args))
     report = InputReport()
     inputs = find_inputs(args.inputs, report)
@@ -73,6 +82,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from engine.deploy.load import load_detector  # slow to import
 
     detector = load_detector(args.checkpoint, options)
+    known = read_known(args.known, inputs, detector) if args.known else None
     # Teaching will need the features of discovered images again, but of few of a video's frames.
     has_video = any(source.is_video for source in inputs)
     if "feature_cache" in args or (args.discover and not has_video):
@@ -84,9 +94,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     with lock_outputs(args.output):
         output = OutputFolder(args.output)
         output.require_replaceable()
-        prediction = build_prediction(args, detector, output, formats)
+        prediction = build_prediction(args, detector, output, formats, known)
         prediction.run(inputs)
     print_summary(prediction, len(inputs))
+
+
+def read_known(path: Path, inputs: Sequence[Input], detector: "Detector") -> "KnownResults":
+    """Reads another detector's results, and says what was left out of them."""
+    from engine.deploy.known_files import KnownResults
+
+    detector.require_class_statistics()
+    known = KnownResults(path, inputs, detector.classes, len(detector.names))
+    for line in known.report.lines():
+        log(line)
+    return known
 
 
 def build_prediction(
@@ -94,6 +115,7 @@ def build_prediction(
     detector: "Detector",
     output: OutputFolder,
     formats: Sequence[str],
+    known: "KnownResults | None",
 ) -> "Prediction":
     """Returns the job that the flags ask for, importing only the parts that it needs."""
     from engine.deploy.predict import Prediction
@@ -111,7 +133,7 @@ def build_prediction(
         from engine.deploy.dataset_export import EXPORTS
 
         exports = [EXPORTS[name](output, detector.classes, len(detector.names)) for name in formats]
-    return Prediction(detector, output, args.every, discovery, exports)
+    return Prediction(detector, output, args.every, discovery, exports, known)
 
 
 def print_summary(prediction: "Prediction", input_count: int) -> None:

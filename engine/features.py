@@ -67,7 +67,10 @@ def fit_distance(
     known = range(len(distance.means))
     samples = [sample.only(known) for sample in deterministic_subset(samples, DISTANCE_IMAGES)]
     features = torch.cat(infer(embed, samples, run, "distances"))
-    distance.fit(features, torch.from_numpy(np.concatenate([s.labels for s in samples])))
+    labels = torch.from_numpy(np.concatenate([sample.labels for sample in samples]))
+    images = np.repeat(np.arange(len(samples)), [len(sample.labels) for sample in samples])
+    distance.fit(features, labels)
+    distance.fit_limit(features, labels, torch.from_numpy(images))
 
 
 def fit_statistics(run: Run[Any], model: GeneralDETR, samples: list[Sample]) -> None:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from models.novelty import UNFITTED_LIMIT
+
 # Version 0.1.0 had these in its code. They were fitted on COCO's unknown classes, so any further
 # training replaces them.
 FIRST_UNKNOWN_SCORE = {
@@ -15,7 +17,9 @@ FIRST_UNKNOWN_SCORE = {
 
 
 def migrate_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the weights, with the unknown score of version 0.1.0 if a `DenseDETR` has none."""
+    """Adds what version 0.1.0 did not store: a `DenseDETR`'s unknown score, and a limit."""
+    if "distance.usual" in weights:
+        weights = {"distance.limit": torch.tensor(UNFITTED_LIMIT)} | weights
     added = {f"unknown_score.{k}": torch.tensor(v) for k, v in FIRST_UNKNOWN_SCORE.items()}
     is_dense_detr = "dense.small_norm.weight" in weights
     return weights | added if is_dense_detr and weights.keys().isdisjoint(added) else weights

@@ -14,6 +14,7 @@ from util.report import InputReport
 from util.structures import (
     UNKNOWN,
     Array,
+    CheckedDetections,
     ClassSplit,
     Detections,
     ImageIndex,
@@ -54,6 +55,10 @@ def write_detections(path: Path, images: Iterable[tuple[str, str, Detections]]) 
                 for row, record in enumerate(records):
                     record["roi_confidence"] = float(found.confidence[row])
                     record["ood_scores"] = {k: float(v[row]) for k, v in found.ood_scores.items()}
+            if isinstance(found, CheckedDetections):
+                for row in np.flatnonzero(found.given_names):
+                    records[row]["given_category"] = found.given_names[row]
+                    records[row]["distance"] = round(float(found.distances[row]), 6)
             if records:
                 file.write((separator + json.dumps(records, allow_nan=False)[1:-1]).encode())
                 separator = ",\n"

@@ -12,6 +12,7 @@ from models.layers import in_float32
 CORE = 0.7  # of a box's sides: its corners are mostly background
 SHRINKAGE, PRIOR_OBJECTS = 0.1, 10
 MAX_DISTANCE = 3  # also that from a class without objects
+FOLDS, KEPT_SHARE, UNFITTED_LIMIT = 5, 0.95, 0.6  # see `ClassDistance.fit_limit`
 KNOWN_SHARE = 0.99  # of known objects lie within the cap on the distance
 
 
@@ -49,12 +50,14 @@ class ClassDistance(nn.Module):
     means: Tensor  # (K, D)
     whitening: Tensor  # (D, D)
     usual: Tensor  # (K,), the mean log distance; -inf for a class that had no object
+    limit: Tensor  # beyond it, `predict.py --known` calls a box unknown
 
     def __init__(self, classes: int, width: int) -> None:
         super().__init__()
         self.register_buffer("means", torch.zeros(classes, width))
         self.register_buffer("whitening", torch.zeros(width, width))
         self.register_buffer("usual", torch.full((classes,), -torch.inf))
+        self.register_buffer("limit", torch.tensor(UNFITTED_LIMIT))
 
     @property
     def fitted(self) -> bool:
@@ -75,6 +78,20 @@ class ClassDistance(nn.Module):
         self.means.copy_(means.where(counts[:, None] > 0, self.means.cpu()))
         self.whitening.copy_(whitening)
         self.usual.copy_(usual.where(counts > 0, -torch.inf))
+
+    def fit_limit(self, features: Tensor, labels: Tensor, images: Tensor) -> None:
+        """Fits the distance that 95% of objects stay within, by cross-validation over images.
+
+        The objects that a class was fitted on lie much closer to it than new ones do.
+        """
+        distances = []
+        for fold in range(FOLDS):
+            held_out, rest = images % FOLDS == fold, ClassDistance(*self.means.shape)
+            rest.fit(features[~held_out], labels[~held_out])
+            held_out &= rest.usual[labels].isfinite()
+            distances.append(rest(features[held_out].float()).gather(1, labels[held_out, None]))
+        if len(measured := torch.cat(distances)) >= PRIOR_OBJECTS:
+            self.limit.copy_(measured.quantile(KEPT_SHARE))
 
     def forward(self, features: Tensor) -> Tensor:
         """Returns (N, K) log distances from -1 to 3. An object of the class has about 0."""

@@ -14,9 +14,9 @@ def load(checkpoint: str | PathLike[str] | None = None, **options: Any) -> "Dete
 
     Without one, the detector knows no class, and calls every object unknown.
 
-    The options are `predict.py`'s flags, with underscores: min_score, short_side, tiles, scoring,
-    precision, device and font; for an official file benchmark, task and threshold; and for an
-    open-vocabulary detector names, which may be a list.
+    The options are `predict.py`'s flags, with underscores: min_score, max_distance, short_side,
+    tiles, scoring, precision, device and font; for an official file benchmark, task and threshold;
+    and for an open-vocabulary detector names, which may be a list.
     """
     from engine.config.common import DetectorOptions
     from engine.deploy.load import load_detector

@@ -111,7 +111,9 @@ def assert_loads_as(path, run, size, share=0.97, **tolerances):
     assert type(found.unfiltered) is type(expected.unfiltered)
     assert share_matched(found.unfiltered, expected.unfiltered, **tolerances) > share
     boxes = expected.unfiltered.boxes[:5]
-    assert from_file.embed(found, boxes) == pytest.approx(from_run.embed(expected, boxes), abs=0.01)
+    descriptions = from_file.describe(found, boxes), from_run.describe(expected, boxes)
+    for values, reference in zip(*descriptions, strict=True):
+        assert values == pytest.approx(reference, abs=0.02)
 
 
 def compare(run, path, sizes):

@@ -154,7 +154,9 @@ def test_embedding_takes_no_second_pass(trained, scene):
     boxes = np.array([[10, 20, 50, 60], [60, 5, 90, 30]])
     cells = boxes * np.tile(np.divide(prepared.views[0].pixels.shape[1::-1], scene.size), 2) / 8
     expected = box_embedding(maps, torch.from_numpy(cells).float()).numpy()
-    assert detector.embed(found, boxes) == pytest.approx(expected, abs=1e-5) and passes == [1]
+    assert detector.describe(found, boxes).embeddings == pytest.approx(
+        expected, abs=1e-5
+    ) and passes == [1]
 
 
 # The inputs

@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw
 
 from datasets.transforms import ImageConfig
 from engine.config.common import DetectorOptions
-from engine.deploy.detector import Detector, ModelInfo
+from engine.deploy.detector import Description, Detector, ModelInfo
 from engine.deploy.tiles import MAX_TILES, Tiling, TrainingSizes
 from util.boxes import iou
 from util.structures import ClassSplit, Detections, DisplayThresholds, Sample
@@ -36,9 +36,9 @@ class RectangleFinder(Detector):
         scores, labels = np.full(len(boxes), 0.9), np.zeros(len(boxes), int)
         return [(Detections(fractions, scores, labels, CLASSES), view)]
 
-    def describe(self, features, boxes):
+    def describe_view(self, features, boxes):
         x, y = ((boxes[:, :2] + boxes[:, 2:]) / 2 * features.shape[1::-1]).astype(int).T
-        return features[y, x, :1]
+        return Description(features[y, x, :1], features[y, x, :0])
 
 
 def picture(size, boxes):
@@ -98,8 +98,8 @@ def test_each_box_is_embedded_from_a_tile_that_holds_it():
     boxes, detector = row_of([10] * 50), RectangleFinder()
     (found,) = detector.predict([detector.prepare(picture((700, 60), boxes))])
     order = np.random.default_rng(0).permutation(50)
-    assert detector.embed(found, boxes[order])[:, 0].tolist() == order.tolist()
-    assert detector.embed(found, boxes[:0]).shape == (0, 1)
+    assert detector.describe(found, boxes[order]).embeddings[:, 0].tolist() == order.tolist()
+    assert detector.describe(found, boxes[:0]).embeddings.shape == (0, 1)
 
 
 @pytest.mark.parametrize("size", [(70000, 1), (3, 9000), (11000, 10000), (401, 299)])

@@ -282,6 +282,18 @@ class OodDetections(Detections):
         return replace(Detections.joined(self, others), confidence=confidence, ood_scores=scores)
 
 
+@dataclass(frozen=True, slots=True)
+class CheckedDetections(Detections):
+    """Holds another detector's detections, checked against their classes, and those it missed."""
+
+    given_names: Array  # (N,), what it called each box, or None for one that it missed
+    distances: Array  # (N,), of each box from that class, or NaN
+
+    def select(self, keep: Array | slice) -> Self:
+        chosen = Detections.select(self, keep)
+        return replace(chosen, given_names=self.given_names[keep], distances=self.distances[keep])
+
+
 class DisplayThresholds(NamedTuple):
     """Holds the lowest scores that are shown by default, and the most unknowns in one image."""
 

@@ -1,5 +1,6 @@
 """The settings that both training programs, and prediction, have in common."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, get_args
@@ -119,6 +120,11 @@ class DetectorOptions:
         "keep detections from this score on; 0 keeps the whole top 100, unfiltered, as the "
         "benchmark scores it. Default: scores fitted on the training images",
     ] = None
+    max_distance: Annotated[
+        float | None,
+        "a box of --known becomes unknown beyond this distance from its class. Default: the "
+        "distance that 95% of held-out training objects stay within",
+    ] = None
     short_side: Annotated[int | None, "resize images to this. Default: as in testing"] = None
     tiles: Annotated[
         Tiles,
@@ -151,6 +157,7 @@ class DetectorOptions:
 
     def __post_init__(self) -> None:
         require_fraction(self, "min_score threshold")
+        require(self, "max_distance", "a number", math.isfinite)
         require_positive(self, "short_side task")
         require_at_least_zero(self, "feature_cache")
         precisions = get_args(Precision)  # `oddspot.load` has no parser to check it

@@ -15,6 +15,7 @@ from PIL import Image
 
 from datasets.transforms import ImageConfig, for_inference
 from engine.config.common import DetectorOptions
+from engine.deploy.known import Known, checked, require_in_image, to_detections
 from engine.deploy.tiles import Tiling, TrainingSizes, best_windows, merge, too_large_for
 from evaluation.display import filter_detections
 from util.config import override
@@ -25,6 +26,7 @@ from util.images import from_array, read_image, to_upright_rgb
 from util.structures import Array, ClassSplit, Detections, DisplayThresholds, Sample
 
 ImageLike = str | PathLike[str] | Image.Image | Array
+Images = list[ImageLike] | tuple[ImageLike, ...]
 
 
 class ModelInfo(NamedTuple):
@@ -36,6 +38,7 @@ class ModelInfo(NamedTuple):
     images: ImageConfig
     thresholds: DisplayThresholds
     training_sizes: TrainingSizes | None
+    max_distance: float | None = None  # of a box from its class; None without class statistics
 
 
 class View(NamedTuple):
@@ -57,7 +60,7 @@ class Output(NamedTuple):
 
     window: Array
     found: Detections  # in the pixels of the image
-    features: Any  # what `describe` takes
+    features: Any  # what `describe_view` takes
 
 
 class Found(NamedTuple):
@@ -68,6 +71,13 @@ class Found(NamedTuple):
     outputs: list[Output]
 
 
+class Description(NamedTuple):
+    """Holds what the pretrained features say of N boxes."""
+
+    embeddings: Array  # (N, D), L2-normalised
+    distances: Array  # (N, K), from each known class, or (N, 0) without class statistics
+
+
 class Detector(ABC):
     """Finds known and unknown objects. Call it on an image, or on a list of images."""
 
@@ -76,6 +86,7 @@ class Detector(ABC):
 
     def __init__(self, info: ModelInfo, options: DetectorOptions) -> None:
         self.font, self.min_score = options.font, options.min_score
+        self.max_distance = options.max_distance
         if self.font:
             load_font(13, self.font)  # so that a wrong file is refused now
         sizes = {"short_side": options.short_side or info.images.short_side}
@@ -89,30 +100,47 @@ class Detector(ABC):
         """Returns the detections, as fractions, and the features of some views of one size."""
 
     @abstractmethod
-    def describe(self, features: Any, boxes: Array) -> Array:
-        """Returns the L2-normalised embeddings of boxes, given as fractions of their view."""
+    def describe_view(self, features: Any, boxes: Array) -> Description:
+        """Describes boxes, given as fractions of the view that has these features."""
 
     def cache_features(self) -> None:  # noqa: B027 - an ONNX file has none to cache
         """Keeps a frozen backbone's features of later images in the cache folder, on a CPU."""
 
     @overload
-    def __call__(self, image: ImageLike) -> Detections: ...
+    def __call__(self, image: ImageLike, known: Known | None = None) -> Detections: ...
     @overload
-    def __call__(self, image: list[ImageLike] | tuple[ImageLike, ...]) -> list[Detections]: ...
+    def __call__(self, image: Images, known: Sequence[Known] | None = None) -> list[Detections]: ...
     def __call__(
-        self, image: ImageLike | list[ImageLike] | tuple[ImageLike, ...]
+        self, image: ImageLike | Images, known: Any = None
     ) -> Detections | list[Detections]:
-        """Detects objects in a path, a PIL image or an array. A list gives a list."""
+        """Detects objects in a path, a PIL image or an array. A list gives a list.
+
+        `known` is another detector's (boxes, scores, names), or a list with those of each image.
+        """
         if not isinstance(image, list | tuple):
-            return self([image])[0]
-        results = []
+            return self([image], None if known is None else [known])[0]
+        theirs: list[Detections | None] = [None] * len(image)
+        if known is not None:
+            self.require_class_statistics()
+            if len(known) != len(image):
+                raise UserError("known must hold one (boxes, scores, names) for each image")
+            theirs = [to_detections(given, self.classes, len(self.names)) for given in known]
+        results: list[Detections] = []
         for start in range(0, len(image), self.batch_size):
             opened = [_open(item) for item in image[start : start + self.batch_size]]
             founds = self.predict([self.prepare(rgb) for rgb, _ in opened])
             for found, (_, reread) in zip(founds, opened, strict=True):
-                drawer = partial(_draw, reread, self.font)
-                results.append(replace(self.postprocess(found), drawer=drawer))
+                shown = self.postprocess(found, theirs[len(results)])
+                results.append(replace(shown, drawer=partial(_draw, reread, self.font)))
         return results
+
+    def require_class_statistics(self) -> None:
+        """Raises unless the detector can tell whether another's boxes are like their classes."""
+        if self.info.max_distance is None:
+            raise UserError(
+                "--known needs an open-world `laptop` run of that detector's classes; fit one with "
+                "--benchmark DATASET --task 1 --epochs 0, and pass it as --checkpoint"
+            )
 
     def prepare(self, image: Image.Image) -> Prepared:
         """Resizes an upright RGB image for the model, or cuts a panorama into tiles."""
@@ -123,8 +151,32 @@ class Detector(ABC):
         outputs = iter(self._outputs([view for image in images for view in image.views]))
         return [self._refined(image, list(islice(outputs, len(views)))) for image, views in images]
 
-    def postprocess(self, found: Found) -> Detections:
-        """Returns the detections to show, clipped to the image. `min_score=0` changes nothing."""
+    def postprocess(self, found: Found, theirs: Detections | None = None) -> Detections:
+        """Returns the detections to show, or with another detector's, those and what it missed."""
+        if theirs is None:
+            return self._shown(found)
+        require_in_image(theirs, found.size)
+        theirs = theirs.select(theirs.scores >= (self.min_score or -np.inf))
+        # A box that they call unknown is at no distance from that.
+        distances = np.pad(self.describe(found, theirs.boxes).distances, [(0, 0), (0, 1)])
+        distances = distances[np.arange(len(theirs)), theirs.labels.clip(max=len(self.names))]
+        limit = self.info.max_distance if self.max_distance is None else self.max_distance
+        assert limit is not None
+        return checked(theirs, distances, limit, self._shown(found))
+
+    def describe(self, found: Found, boxes: Array) -> Description:
+        """Describes each of an image's boxes, from the view that shows it best."""
+        chosen = best_windows(boxes, np.array([output.window for output in found.outputs]))
+        parts = []
+        for index in np.unique(chosen) if len(boxes) else [0]:
+            origin, extent = _origin_and_extent(found.outputs[index].window)
+            fractions = ((boxes[chosen == index] - origin) / extent).astype(np.float32)
+            parts.append(self.describe_view(found.outputs[index].features, fractions))
+        rows = np.argsort(chosen, kind="stable").argsort()
+        return Description(*(np.concatenate(values)[rows] for values in zip(*parts, strict=True)))
+
+    def _shown(self, found: Found) -> Detections:
+        """Returns the confident detections, clipped to the image. `min_score=0` changes nothing."""
         if self.min_score == 0:
             return found.unfiltered
         thresholds = self.info.thresholds
@@ -135,16 +187,6 @@ class Detector(ABC):
             thresholds = thresholds._replace(max_unknowns=limit)
         shown = filter_detections(found.unfiltered, *thresholds)
         return replace(shown, boxes=shown.boxes.clip(0, np.array(found.size * 2, np.float32)))
-
-    def embed(self, found: Found, boxes: Array) -> Array:
-        """Returns each box's embedding as (N, D), from the view that shows it best."""
-        chosen = best_windows(boxes, np.array([output.window for output in found.outputs]))
-        parts = []
-        for index in np.unique(chosen) if len(boxes) else [0]:
-            origin, extent = _origin_and_extent(found.outputs[index].window)
-            fractions = (boxes[chosen == index] - origin) / extent
-            parts.append(self.describe(found.outputs[index].features, fractions.astype(np.float32)))
-        return np.concatenate(parts)[np.argsort(chosen, kind="stable").argsort()]
 
     def _views(self, image: Image.Image, windows: Array) -> list[View]:
         views = []

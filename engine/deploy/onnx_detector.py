@@ -18,7 +18,7 @@ from onnxruntime import InferenceSession, SessionOptions
 
 from datasets.transforms import ImageConfig
 from engine.config.common import DetectorOptions
-from engine.deploy.detector import Detector, ModelInfo
+from engine.deploy.detector import Description, Detector, ModelInfo
 from engine.deploy.tiles import TrainingSizes
 from oddspot import __version__
 from util.config import override
@@ -32,8 +32,8 @@ PIXELS = "pixels"
 TOP_LIST = ["top_boxes", "top_scores", "top_labels"]
 OOD_VALUES = ["top_roi_confidence", "top_ood_scores"]
 FEATURES = ["feature_cells", "feature_extent"]
-# A branch apart embeds any boxes. Its inputs are constants in the file, and so cost nothing.
-GIVEN, EMBEDDINGS = ["given_cells", "given_boxes"], "embeddings"
+# A branch apart describes any boxes. Its inputs are constants in the file, and so cost nothing.
+GIVEN, DESCRIPTION = ["given_cells", "given_boxes"], list(Description._fields)
 
 
 class OnnxDetector(Detector):
@@ -59,15 +59,14 @@ class OnnxDetector(Detector):
             found = OodDetections(boxes, scores, labels, self.classes, extras[0], ood_scores)
         return [(found, [cells, extent])]
 
-    def describe(self, features: list[Array], boxes: Array) -> Array:
+    def describe_view(self, features: list[Array], boxes: Array) -> Description:
         cells, extent = features
         inputs = dict(zip(GIVEN, (cells, boxes * extent), strict=True))
-        embeddings: Array = self._describer.run(None, inputs)[0]
-        return embeddings
+        return Description(*self._describer.run(None, inputs))
 
     @cached_property
     def _describer(self) -> InferenceSession:
-        return self._session(GIVEN, [EMBEDDINGS])
+        return self._session(GIVEN, DESCRIPTION)
 
     def _session(self, inputs: list[str], outputs: list[str]) -> InferenceSession:
         """Returns a session of the part of the graph between these values."""
@@ -111,6 +110,7 @@ def metadata(info: ModelInfo) -> dict[str, str]:
         "max_unknowns": info.thresholds.max_unknowns,
         "classes": asdict(info.classes),
         "training_sizes": info.training_sizes,
+        "max_distance": info.max_distance,
         "oddspot": __version__,
     }
     return {key: json.dumps(value) for key, value in values.items()}
@@ -132,4 +132,5 @@ def read_metadata(model: onnx.ModelProto) -> ModelInfo:
         images=ImageConfig(**sizes),
         thresholds=DisplayThresholds(*thresholds),
         training_sizes=read("training_sizes") and TrainingSizes(*read("training_sizes")),
+        max_distance=read("max_distance"),
     )

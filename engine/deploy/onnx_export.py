@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from datasets.transforms import ImageConfig
 from engine.deploy.onnx_compression import halve_weights, quantized
 from engine.deploy.onnx_detector import (
-    EMBEDDINGS,
+    DESCRIPTION,
     FEATURES,
     GIVEN,
     OOD_VALUES,
@@ -24,8 +24,7 @@ from engine.deploy.onnx_detector import (
     metadata,
 )
 from engine.deploy.onnx_display import shown_mask
-from engine.deploy.torch_detector import TorchDetector, predict_with_features
-from models.novelty import box_embedding
+from engine.deploy.torch_detector import TorchDetector, describe_boxes, predict_with_features
 from util.batch import Batch, Targets
 from util.errors import UserError
 from util.files import atomic_write
@@ -103,7 +102,8 @@ class WholeDetector(nn.Module):
 
         inner = dict(zip(TOP_LIST + FEATURES, (*found[1:4], *features), strict=True))
         inner |= dict(zip(OOD_VALUES, extras.values(), strict=False))
-        return outputs | inner | {EMBEDDINGS: box_embedding(given_cells, given_boxes)}
+        description = describe_boxes(self.model, given_cells, given_boxes)
+        return outputs | inner | dict(zip(DESCRIPTION, description, strict=True))
 
 
 def _size(pixels: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from util.structures import UNKNOWN, Array, Detections
 
 if TYPE_CHECKING:
     from engine.deploy.dataset_export import DatasetExport
+    from engine.deploy.known_files import KnownResults
     from engine.discovery.collect import Discovery
 
 
@@ -34,6 +35,11 @@ class Decoded(NamedTuple):
     number: int  # of its file, among the inputs
     frame: Frame
     prepared: Prepared
+
+
+def _suffix(frame: Frame) -> str:
+    """Returns what sets a frame's id and name apart from its file's."""
+    return "" if frame.number is None else f"#{frame.number}"
 
 
 class Result(NamedTuple):
@@ -46,14 +52,9 @@ class Result(NamedTuple):
     embeddings: Array | None  # of `unfiltered`, for discovery
 
     @property
-    def suffix(self) -> str:
-        """Returns what sets a frame's id and name apart from its file's."""
-        return "" if self.frame.number is None else f"#{self.frame.number}"
-
-    @property
     def image_id(self) -> str:
         """Returns the id under which the detections are written."""
-        return self.source.id + self.suffix
+        return self.source.id + _suffix(self.frame)
 
     @property
     def image_file(self) -> Path | None:
@@ -79,9 +80,10 @@ class Prediction:
         every: int = 1,
         discovery: "Discovery | None" = None,
         exports: "Sequence[DatasetExport]" = (),
+        known: "KnownResults | None" = None,
     ) -> None:
         self.detector, self.output, self.every = detector, output, every
-        self.discovery, self.exports = discovery, exports
+        self.discovery, self.exports, self.known = discovery, exports, known
         self.counts: Counter[str] = Counter()  # of "images", "known", "unknown" and "groups"
         self.faults: dict[Input, str] = {}
         self.unfinished: Sequence[Input] = ()  # what an interrupt left
@@ -152,8 +154,13 @@ class Prediction:
         return None
 
     def _result(self, source: Input, frame: Frame, found: Found) -> Result:
-        embeddings = self.detector.embed(found, found.unfiltered.boxes) if self.discovery else None
-        return Result(source, frame, self.detector.postprocess(found), found.unfiltered, embeddings)
+        detector, unfiltered = self.detector, found.unfiltered
+        theirs = self.known.of(source.id + _suffix(frame), found.size) if self.known else None
+        shown, embeddings = detector.postprocess(found, theirs), None
+        if self.discovery:
+            unfiltered = unfiltered if theirs is None else unfiltered.joined([theirs])
+            embeddings = detector.describe(found, unfiltered.boxes).embeddings
+        return Result(source, frame, shown, unfiltered, embeddings)
 
     def _record(self, results: Iterable[Result]) -> Iterator[tuple[str, str, Detections]]:
         """Counts and saves each result, and yields it for the detections file."""
@@ -171,7 +178,7 @@ class Prediction:
             self._draw(result)
         with self._guarded(source):
             if self.discovery and embeddings is not None:
-                name, file = source.name + result.suffix, result.image_file
+                name, file = source.name + _suffix(frame), result.image_file
                 self.discovery.add(name, frame.image, file, unfiltered, shown, embeddings)
             for export in self.exports:
                 export.add(result.image_id, frame.image, result.image_file, shown)

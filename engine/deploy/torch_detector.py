@@ -13,19 +13,22 @@ from datasets.loader import collate
 from datasets.transforms import Example
 from engine.checkpoint import Checkpoint, open_checkpoint
 from engine.config.common import DetectorOptions, Machine
-from engine.deploy.detector import Detector, ModelInfo
+from engine.deploy.detector import Description, Detector, ModelInfo
 from engine.deploy.restore import restore
 from engine.deploy.tiles import TrainingSizes
 from engine.predictions import split_predictions
 from engine.runtime import Runtime
 from engine.untrained import untrained_checkpoint
 from models.backbone import Dinov2
+from models.dense_detr import DenseDETR
+from models.general_detr import GeneralDETR
 from models.novelty import box_embedding
 from models.predictions import DetectionModel, Predictions
 from util.batch import Batch
 from util.errors import UserError
 from util.structures import Array, Detections
 
+WITH_CLASS_STATISTICS = (DenseDETR, GeneralDETR)
 MAX_BATCH_SIZE = 8  # a batch's images are all in memory, at their full size
 
 
@@ -48,7 +51,11 @@ class TorchDetector(Detector):
         known, images = self.model.known, stored.config.images
         sizes = TrainingSizes.of(stored.exemplars or [], known, images)
         thresholds = self.model.display_thresholds(scoring)
-        super().__init__(ModelInfo(classes, known, scoring, images, thresholds, sizes), options)
+        limit = None
+        if isinstance(self.model, WITH_CLASS_STATISTICS) and self.model.distance.fitted:
+            limit = float(self.model.distance.limit)
+        info = ModelInfo(classes, known, scoring, images, thresholds, sizes, limit)
+        super().__init__(info, options)
         self.is_teachable = stored.program == "open_world"
         if self.runtime.on_gpu:
             fitting = self.runtime.images_at_once(self.images.short_side)
@@ -66,9 +73,10 @@ class TorchDetector(Detector):
         found = split_predictions(predictions, len(pixels), self.classes, self.scoring)
         return list(zip(found, features, strict=True))
 
-    def describe(self, features: Features, boxes: Array) -> Array:
+    def describe_view(self, features: Features, boxes: Array) -> Description:
         corners = torch.from_numpy(boxes).to(self.runtime.device) * features.extent
-        return box_embedding(features.cells, corners).cpu().numpy()
+        values = describe_boxes(self.model, features.cells, corners)
+        return Description(*(tensor.cpu().numpy() for tensor in values))
 
     def cache_features(self) -> None:
         self.runtime.place(self.model)
@@ -90,6 +98,16 @@ def predict_with_features(
         predictions = model.predict(batch, scoring)
     extents = batch.sizes.repeat(1, 2) / stride
     return predictions, list(map(Features, first_maps[get_ident()], extents))
+
+
+def describe_boxes(model: DetectionModel, cells: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the values of a `Description` of boxes, given in the cells of a pretrained map."""
+    embeddings = box_embedding(cells, boxes)
+    if not isinstance(model, WITH_CLASS_STATISTICS):
+        return embeddings, embeddings[:, :0]
+    # A class that had no object cannot be judged, so its boxes pass.
+    distances = model.distance(embeddings) * (model.distance.usual > -torch.inf)
+    return embeddings, distances[:, : model.known]
 
 
 def _open(checkpoint: Path | None, options: DetectorOptions) -> Checkpoint[Any]:
