@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageChops
 
 import oddspot
 from benchmarks.timing import Row, Setting, in_turns, photographs, run_python, seconds
@@ -105,12 +105,13 @@ def onnx(setting: Setting) -> Iterator[Row]:
 
 
 def _series(setting: Setting) -> dict[str, list[Path]]:
-    """Writes one photograph, a series of them, and a video of that series."""
+    """Writes one photograph, a series of them, and a video that pans over the first."""
     (folder := setting.folder / "series").mkdir()
     paths = [sample.path for sample in photographs(folder, SERIES + 1, FULL_HD)]
     with video_writer(folder / "clip.mp4") as write:
-        for number, path in enumerate(paths):
-            write(read_image(path), number / 25)
+        image = read_image(paths[0])
+        for number in range(len(paths)):
+            write(ImageChops.offset(image, 4 * number, 0), number / 25)
     return {"one": paths[:1], "photograph": paths, "frame": [folder / "clip.mp4"]}
 
 
