@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from models.config import LossConfig, ModelConfig
+from models.config import LossConfig, ModelConfig, Scoring
 from models.deformable_detr import Outputs, count_boxes
 from models.dense_detr import NMS_IOU
 from models.dense_proposals import best_proposals
@@ -20,7 +20,7 @@ from models.general_head import GeneralOutputs, point_losses
 from models.layers import inverse_sigmoid
 from models.prototypes import Prototypes
 from util.batch import Batch, Targets
-from util.box_ops import box_cxcywh_to_xyxy, gather_rows, iou, nms_topk
+from util.box_ops import box_cxcywh_to_xyxy, gather_rows, ioa, iou, nms_topk
 from util.structures import ClassSplit
 
 PEAKS = 32
@@ -88,17 +88,22 @@ class PrototypeDETR(GeneralDETR):
         outputs = super().outputs_from(batch, inputs, general, dense)
         corners, taught_prob = self.find_taught(inputs, general, dense)
 
-        # A taught object is no longer unknown.
-        decoded = box_cxcywh_to_xyxy(outputs["boxes"]) * inputs.extent
-        overlaps = iou(decoded[:, :, None], corners[:, None])
-        is_taught = (overlaps * taught_prob.amax(-1)[:, None]).amax(-1)
-        outputs["unknown"] = outputs["unknown"] * (1 - is_taught)
+        # How surely each of the decoder's boxes is a taught object, or a part of one.
+        decoded = (box_cxcywh_to_xyxy(outputs["boxes"]) * inputs.extent)[:, :, None]
+        overlaps = iou(decoded, corners[:, None]).maximum(ioa(decoded, corners[:, None]) ** 2 / 2)
+        outputs["taught"] = (overlaps * taught_prob.amax(-1)[:, None]).amax(-1)
 
         count, later_columns = corners.shape[1], outputs["class"].shape[-1] - self.known
         added = {name: x.new_zeros(len(x), count, *x.shape[2:]) for name, x in outputs.items()}
         added["boxes"] = to_anchors(corners, inputs.extent)
         added["class"] = inverse_sigmoid(F.pad(taught_prob, (0, later_columns)))
         return {name: torch.cat([x, added[name]], 1) for name, x in outputs.items()}
+
+    def scores(self, outputs: Outputs, scoring: Scoring) -> Tensor:
+        """Lowers a taught object's unknown score. It comes last, so that no class's score moves."""
+        scores = super().scores(outputs, scoring)
+        unknown = scores[..., -1] * (1 - outputs["taught"])
+        return torch.cat([scores[..., :-1], unknown[..., None]], -1)
 
 
 class LessonDETR(PrototypeDETR):

@@ -183,9 +183,10 @@ def test_a_run_trains_is_taught_in_closed_form_and_by_training_and_exports(tmp_p
     before, after = (oddspot.load(run / task, precision="fp32") for task in ("task1", "task2"))
     batch = before.to_batch([before.prepare(Image.open(lesson.with_name("1.png"))).views[0].pixels])
     with torch.no_grad():
-        old, new = (detector.model.last_layer(batch)["class"] for detector in (before, after))
+        models = before.model, after.model
+        old, new = (model.scores(model.last_layer(batch), "objectness") for model in models)
     torch.testing.assert_close(new[:, : old.shape[1], :2], old[..., :2])
-    assert new[..., 2].sigmoid().max() > 0.1
+    assert new[..., 2].max() > 0.1
 
     lesson = write_dataset(tmp_path / "screws", ["screw"], seed=2)
     open_world("--checkpoint", run / "task2", "--teach", lesson)  # 0 epochs is not inherited

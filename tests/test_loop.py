@@ -14,7 +14,7 @@ import oddspot
 from datasets.scenes.cache import CLASSES, read_scenes
 from engine.build import build_model
 from engine.checkpoint import load_checkpoint
-from engine.open_world import teach
+from engine.open_world import self_labels, teach
 from engine.open_world.new_classes import expand_class_heads
 from tests.conftest import (
     ROOT,
@@ -49,7 +49,7 @@ def stages(monkeypatch):
         return fit(model, samples, schedule, run, stage, **options)
 
     seen, fit = {}, teach.fit
-    monkeypatch.setattr(teach, "postprocess", confident)
+    monkeypatch.setattr(self_labels, "postprocess", confident)
     monkeypatch.setattr(teach, "fit", spy)
     return seen
 
@@ -137,7 +137,7 @@ def test_true_boxes_beat_detections_which_beat_pseudo_labels():
     boxes = np.array([[0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 50, 10.0], [60, 0, 70, 10]])
     sample = Sample("", ROOT, (99, 99)).with_objects(boxes[:3], np.array([1, 2, 2]))
     found = Detections(boxes[[0, 1, 3]], np.ones(3), np.array([0, 0, 1]), old)
-    result = teach.merge_pseudo_labels(sample, found, new)
+    result = self_labels.merge_pseudo_labels(sample, found, new)
     assert dict(zip(result.boxes[:, 0], result.labels, strict=True)) == {0: 1, 20: 0, 40: 2, 60: 2}
 
 
