@@ -170,7 +170,8 @@ def test_the_tutorials_commands(tmp_path, monkeypatch):
         "main_open_world.py": ["--preset=tiny", "--short-side=48", "--max-steps=2", "--cue=none"],
         "predict.py": ["--min-score=0"],
     }
-    commands = [shlex.split(line) for line in re.findall(r"^(?:python|torchrun) (.*)", text, re.M)]
+    lines = re.findall(r"^(?:python|torchrun) (.*)", text, re.M)
+    commands = [shlex.split(line.replace("--epochs 0", "")) for line in lines]  # tiny cannot
     for script, *flags in commands:
         if "--teach" in flags:
             flags[flags.index("--teach") + 1] = "found/discovered.json"
@@ -179,4 +180,4 @@ def test_the_tutorials_commands(tmp_path, monkeypatch):
     shutil.copy("BCCD/JPEGImages/a.JPG", "smear.jpg")
     for code in re.findall(r"```python\n(.*?)```", text, re.S):
         exec(code, {})
-    assert json.loads((tmp_path / "runs/cells/o1o/task2/metrics.json").read_text())["task"] == 2
+    assert json.loads((tmp_path / "runs/cells/o1o/task3/metrics.json").read_text())["task"] == 3
