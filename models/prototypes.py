@@ -83,7 +83,7 @@ class Prototypes(nn.Module):
 
     def cosines(self, embeddings: Tensor) -> Tensor:
         with in_float32(embeddings):
-            return self.whitening(embeddings) @ self.directions.T
+            return torch.matmul(self.whitening(embeddings), self.directions.T)
 
     def posterior(self, cosines: Tensor) -> Tensor:
         """Lets the classes compete with each other, and with "none of them"."""

@@ -172,9 +172,18 @@ def test_the_tutorials_commands(tmp_path, monkeypatch):
     }
     lines = re.findall(r"^(?:python|torchrun) (.*)", text, re.M)
     commands = [shlex.split(line.replace("--epochs 0", "")) for line in lines]  # tiny cannot
+
+    def named_groups():
+        content = read(path := tmp_path / "found/discovered.json")
+        content["categories"] = [{"id": 1, "name": "wbc"}]
+        content["annotations"] = [box | {"category_id": 1} for box in content["annotations"]]
+        (path := path.with_name("named.json")).write_text(json.dumps(content))
+        return path
+
+    lessons = iter([named_groups, lambda: lesson(tmp_path / "drawn", "platelets")])
     for script, *flags in commands:
         if "--teach" in flags:
-            flags[flags.index("--teach") + 1] = "found/discovered.json"
+            flags[flags.index("--teach") + 1] = str(next(lessons)())
         __import__(script.removesuffix(".py")).main([*flags, *small.get(script, [])])
     assert len(commands) >= 4 and (tmp_path / "cells.onnx").exists()
     shutil.copy("BCCD/JPEGImages/a.JPG", "smear.jpg")
