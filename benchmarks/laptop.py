@@ -3,7 +3,7 @@
 Ours has pretrained DINOv2 and the general head. Its decoder, and the peer, have random weights.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from PIL import Image, ImageChops
 
 import oddspot
-from benchmarks.timing import Row, Setting, in_turns, photographs, run_python, seconds
+from benchmarks.timing import TARGETS, Row, Setting, in_turns, photographs, run_python, seconds
 from datasets.coco_classes import coco_classes
 from engine.build import build_model
 from engine.checkpoint import Checkpoint
@@ -23,12 +23,13 @@ from engine.runtime import DTYPES, Runtime
 from models.backbone import Normalize
 from models.general_detr import GeneralDETR
 from models.pretrained import load_pretrained
+from util.files import write_json
 from util.images import read_image
 from util.video import video_writer
 
 SIZE, FULL_HD = (1024, 768), (1920, 1080)
 PEER_SIDE = 512
-SERIES = 30  # photographs, or frames
+SERIES = 20  # photographs, or frames
 
 
 class RfDetr:
@@ -67,6 +68,8 @@ def _checkpoint(setting: Setting) -> Path:
     load_pretrained(model.backbone, config.model.backbone_weights, "--backbone-weights")
     model.load_general_head()
     model.is_trained.fill_(True)
+    labels = torch.arange(400) % model.known
+    model.distance.fit(torch.randn(len(labels), model.backbone.body.width), labels)
     path, record = setting.folder / "laptop.pt", {"precision": "bf16"}
     Checkpoint(path, config, {}, classes, 1, model.state_dict(), provenance=record).save()
     return path
@@ -104,15 +107,26 @@ def onnx(setting: Setting) -> Iterator[Row]:
     yield _beside_peer(setting, "`laptop`'s ONNX file", detector, _best_precision(setting))
 
 
-def _series(setting: Setting) -> dict[str, list[Path]]:
-    """Writes one photograph, a series of them, and a video that pans over the first."""
+def _series(setting: Setting) -> dict[str, Sequence[object]]:
+    """Writes photographs and a video that pans over the first, and returns ways to pass them."""
     (folder := setting.folder / "series").mkdir()
     paths = [sample.path for sample in photographs(folder, SERIES + 1, FULL_HD)]
     with video_writer(folder / "clip.mp4") as write:
         image = read_image(paths[0])
         for number in range(len(paths)):
             write(ImageChops.offset(image, 4 * number, 0), number / 25)
-    return {"one": paths[:1], "photograph": paths, "frame": [folder / "clip.mp4"]}
+    found = [
+        {"image_id": path.stem, "category": "person", "bbox": [200 * n, 0, 150, 400], "score": 0.9}
+        for path in paths
+        for n in range(TARGETS)
+    ]
+    write_json(known := folder / "known.json", found)
+    return {
+        "one": paths[:1],
+        "photograph": paths,
+        "photograph with `--known`": [f"--known={known}", *paths],
+        "frame": [folder / "clip.mp4"],
+    }
 
 
 def predict(setting: Setting) -> Iterator[Row]:
@@ -130,8 +144,9 @@ def predict(setting: Setting) -> Iterator[Row]:
     yield Row("`predict.py` on one photograph, against importing torch", importing, start)
     yield Row("The same with the ONNX file", importing, onnx_start)
 
-    detect = partial(oddspot.load(_checkpoint(setting)), read_image(inputs["one"][0]))
-    for kind in ("photograph", "frame"):
+    (path,) = inputs.pop("one")
+    detect = partial(oddspot.load(_checkpoint(setting)), read_image(Path(str(path))))
+    for kind in inputs:
         (alone,) = in_turns([detect], setting.repeats)
         whole = [seconds(command(_checkpoint(setting), kind)) for _ in range(setting.repeats)]
         each = [(total - first) / SERIES for total, first in zip(whole, start, strict=True)]
