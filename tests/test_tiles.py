@@ -87,6 +87,13 @@ def test_a_photograph_that_only_has_more_pixels_is_not_tiled():
     assert detector.views == 1
 
 
+def test_a_few_large_objects_do_not_hide_the_small_ones():
+    boxes = np.array([[20, 20, 60, 60], [100, 20, 140, 60], [200, 200, 210, 210]])
+    assert_found_once(
+        RectangleFinder(TrainingSizes(60, 0.8))(picture((400, 300), boxes)), boxes, 0.8
+    )
+
+
 def test_images_like_the_training_images_are_not_tiled():
     strip = Sample("", None, (1200, 60)).with_objects(row_of([10]), np.zeros(1, int))
     detector = RectangleFinder(TrainingSizes.of([strip], 1, IMAGES))

@@ -128,7 +128,7 @@ class DetectorOptions:
     short_side: Annotated[int | None, "resize images to this. Default: as in testing"] = None
     tiles: Annotated[
         Tiles,
-        "auto tiles panoramas, and large images whose objects would be smaller than in training",
+        "auto tiles panoramas, and large images unless their objects are large too",
     ] = "auto"
     scoring: Annotated[
         Literal[Scoring, OodScore] | None,

@@ -40,7 +40,7 @@ class TrainingSizes(NamedTuple):
     """Says how large the training images and their objects were."""
 
     span: float  # nine in ten images had at most this
-    object_side: float  # three in four objects had at least this, as a share of the span
+    object_side: float  # 99 in 100 objects had at most this, as a share of the span
 
     @classmethod
     def of(cls, samples: Sequence[Sample], known: int, images: ImageConfig) -> Self | None:
@@ -53,7 +53,7 @@ class TrainingSizes(NamedTuple):
         ]
         if not sides:
             return None
-        return cls(float(np.quantile(spans, 0.9)), float(np.quantile(sides, 0.25)))
+        return cls(float(np.quantile(spans, 0.9)), float(np.quantile(sides, 0.99)))
 
 
 @dataclass(frozen=True)
@@ -74,14 +74,15 @@ class Tiling:
     def second_pass(self, size: Size, known_boxes: Array) -> Array:
         """Returns tiles at the scale of training, or none, given the first pass's known objects.
 
-        If those are as large as in training, the image only has more pixels, and needs no tiles.
+        If those cover more pixels than any did in training, the image is a finer picture of a like
+        scene, and needs no tiles. Their share of the image would mislead: the small ones go unseen.
         """
         window, span = tuple(self.first_pass(size)[0, 2:]), self._training_span
         if self.mode == "always":
             is_needed = self._shrinkage(window, span) > 1 + OVERLAP
         elif self.mode == "auto" and self.training:
             side = np.median(_sides(known_boxes)) if len(known_boxes) else 0
-            is_small = side < self.training.object_side * span_of(window, self.images)
+            is_small = side < self.training.object_side * span
             is_needed = bool(is_small) and self._shrinkage(window, span) > LARGE_SHRINKAGE
         else:
             is_needed = False
