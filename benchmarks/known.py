@@ -75,7 +75,7 @@ def on_objects(
         sample = by_stem[record["image_id"]]
         hits = iou(xywh_to_xyxy(np.array([record["bbox"]])), sample.boxes) >= 0.5
         if classes:
-            name = record.get("given_category", record["category"])
+            name = record["given_category"]
             hits &= sample.labels == classes.label_or_unknown(name)
         matched += [record] if hits.any() else []
     return matched

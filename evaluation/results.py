@@ -56,7 +56,7 @@ def write_detections(path: Path, images: Iterable[tuple[str, str, Detections]]) 
                     record["roi_confidence"] = float(found.confidence[row])
                     record["ood_scores"] = {k: float(v[row]) for k, v in found.ood_scores.items()}
             if isinstance(found, CheckedDetections):
-                for row in np.flatnonzero(found.given_names):
+                for row in np.flatnonzero(found.given_names).tolist():
                     records[row]["given_category"] = found.given_names[row]
                     records[row]["distance"] = round(float(found.distances[row]), 6)
             if records:
