@@ -57,7 +57,7 @@ from tests.conftest import (
     weights_of,
 )
 from tests.ood_helpers import files_naming, skip_figures, without_figures  # noqa: F401
-from tests.test_export import compare
+from tests.test_export import assert_loads_as, write
 from tests.test_ood_models import batch_of
 from util.batch import Step
 from util.errors import UserError
@@ -553,7 +553,8 @@ def test_stopped_after_every_step_it_ends_as_an_unbroken_run(
 
 
 def test_oca_exports(runs, tmp_path):
-    compare(runs / "oca", tmp_path / "model.onnx", [(131, 75)])
+    write(runs / "oca", tmp_path / "model.onnx")
+    assert_loads_as(tmp_path / "model.onnx", runs / "oca", (131, 75))
 
 
 def test_iods_output_layers_export():

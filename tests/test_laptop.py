@@ -18,7 +18,7 @@ from engine.muon import Muon, orthogonalised
 from models.criterion import relative_targets
 from models.novelty import ClassDistance, box_embedding, context_embedding
 from tests.conftest import QUICK, ood, open_world, read, same_weights, write_noise
-from tests.test_export import compare
+from tests.test_export import assert_loads_as, write
 from util.box_ops import nms_topk
 from util.files import cache_folder
 from util.images import read_image
@@ -135,7 +135,9 @@ def test_the_cache_changes_no_weight_and_the_run_exports(tmp_path):
     for name, gigabytes in (("cached", 1), ("computed", 0)):
         open_world(*LAPTOP, *QUICK, "--feature-cache", gigabytes, "--output", tmp_path / name)
     assert same_weights(tmp_path / "cached/task1", tmp_path / "computed/task1")
-    compare(tmp_path / "cached/task1", tmp_path / "model.onnx", [(84, 56), (112, 154)])
+    write(tmp_path / "cached/task1", tmp_path / "model.onnx")
+    for size in ((84, 56), (112, 154)):
+        assert_loads_as(tmp_path / "model.onnx", tmp_path / "cached/task1", size)
 
 
 @pytest.mark.usefixtures("shallow_dinov2", "no_figures")
