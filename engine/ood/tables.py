@@ -73,7 +73,8 @@ def evaluate_runs(command: OodCommand, flags: dict[str, Any], runtime: Runtime) 
                 f"{checkpoint.path} can be scored only on {checkpoint.config.data.benchmark}; drop "
                 "--benchmark"
             )
-        config = override_sections(checkpoint.config, changes)
+        implied = checkpoint.config.images.implied(changes)
+        config = override_sections(checkpoint.config, implied | changes)
         log(f"{config.data.benchmark}: evaluating {checkpoint.path}")
         folder, relative = checkpoint.path.parent, path.relative_to(root)
         if command.checkpoint and (command.output or checkpoint.path.name != FILE_NAME):
