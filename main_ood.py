@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # Only now: torch takes seconds to import, which --help and a mistyped flag should not cost.
     from engine.checkpoint import load_ood_checkpoint
     from engine.checks import check_images
-    from engine.identity import with_stored_split
+    from engine.identity import stored_outlier_flags, with_stored_split
     from engine.ood.evaluate import evaluate_run
     from engine.ood.evaluate_stage import evaluate_stage
     from engine.ood.image_sets import read_image_sets
@@ -61,6 +61,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         start = load_ood_checkpoint(Path(command.checkpoint)) if command.checkpoint else None
         flags = ood_flags(typed, start)
         folder = command.output_folder(flags)
+        typed = stored_outlier_flags(folder) | typed
         config = with_stored_split(make_ood_config(typed, start), folder, start)
         log(f"{flags['benchmark']}: {config.model.method}, preset {config.run.preset}, in {folder}")
         run = Run(config, flags, start, runtime, folder)

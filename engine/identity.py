@@ -82,5 +82,13 @@ def with_stored_split(config: C, folder: Path, start: Checkpoint[C] | None, task
     return replace(config, data=replace(config.data, split_by_id=by_id))
 
 
+def stored_outlier_flags(folder: Path) -> dict[str, Any]:
+    """Returns the flags that give an OOD run of version 0.1.0 the outliers that it began with."""
+    path = folder / "config.json"
+    if holds_training(folder) and path.exists() and "shared_noise" not in read_record(path):
+        return {"shared_noise": False, "ranking_margin": 0.0}
+    return {}
+
+
 def _as_text(value: object) -> str:
     return f"[{', '.join(map(str, value))}]" if isinstance(value, list) else str(value)

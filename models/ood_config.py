@@ -44,10 +44,18 @@ class SrVaeConfig:
     generator_weight: Annotated[float, "λ, of the distance and cycle losses"] = 1.0
     distance: Annotated[float, "δ, wanted between a map and its outlier; 1.41 is unrelated"] = 1.0
     generator_start: Annotated[float, "share of the run before those two losses start"] = 0.5
+    shared_noise: Annotated[
+        bool, "C: draw one ε for all cells of a map, which pooling cannot average. Presets set it"
+    ] = False
+    ranking_margin: Annotated[
+        float,
+        "the uncertainty loss ranks each object's energy so far above its outlier's; 0 takes VOS's "
+        "loss. Presets set 2",
+    ] = 0.0
 
     def __post_init__(self) -> None:
         require_positive(self, "recurrences")
-        require_at_least_zero(self, "kl_weight generator_weight distance")
+        require_at_least_zero(self, "kl_weight generator_weight distance ranking_margin")
         require_fraction(self, "generator_start")
 
 

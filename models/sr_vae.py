@@ -3,6 +3,7 @@ R-CNN with them. Equation numbers are those of the authors' slides, which give n
 weights: those are ours, as docs/sr_vae.md lists. Maps are (B, C, h, w), RoI features (R, D)."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -102,6 +103,18 @@ def _cells(features: Tensor) -> Tensor:
     return features.detach().permute(0, 2, 3, 1).flatten(1, 2)
 
 
+def _labelled(cells: Tensor, label: int) -> Tensor:
+    """Returns F̂ of Eq. 5: each cell with a one-hot label appended."""
+    one_hot = torch.eye(2, dtype=cells.dtype, device=cells.device)[label]
+    return torch.cat([cells, one_hot.expand(*cells.shape[:2], 2)], -1)
+
+
+def _unit_scale(cells: Tensor) -> Tensor:
+    """Gives the cells a mean square of 1. Centring them would remove the noise that they share."""
+    cells = cells.float()
+    return cells * (cells.square().mean() + 1e-3).rsqrt()
+
+
 class CycleVAE(nn.Module):
     """Part C generates a virtual OOD map from an in-distribution one.
 
@@ -118,15 +131,21 @@ class CycleVAE(nn.Module):
             Linear(channels, channels), nn.ReLU(), Linear(channels, channels)
         )
 
+    def grouped(self, cells: Tensor) -> Tensor:
+        """Returns the cells with a row for each group that is standardised together: an image."""
+        return cells
+
+    def standardise(self, cells: Tensor) -> Tensor:
+        return _standardise(self.grouped(cells)).reshape(cells.shape)
+
     def generate(self, cells: Tensor, label: int) -> Tensor:
         """Returns the cells that Eq. 5 generates for a label, standardised.
 
         Standardising stops the generator from meeting δ by a shift or a rescale.
         """
-        one_hot = torch.eye(2, dtype=cells.dtype, device=cells.device)[label]
 
         def decode(cells: Tensor) -> Tensor:
-            labelled = torch.cat([cells, one_hot.expand(*cells.shape[:2], 2)], -1)
+            labelled = _labelled(cells, label)
             deviation = _deviation(self.w_sigma(labelled))
             latent = torch.addcmul(self.w_mu(labelled), torch.randn_like(deviation), deviation)
             return torch.add(latent, self.decoder(latent))
@@ -139,7 +158,7 @@ class CycleVAE(nn.Module):
         for cells in map(_cells, maps):
             if cells.shape[1] > LOSS_CELLS:
                 cells = cells[:, torch.randperm(cells.shape[1], device=cells.device)[:LOSS_CELLS]]
-            inlier = _standardise(cells)
+            inlier = self.standardise(cells)
             outlier = self.generate(inlier, MAKE_OOD)
             d = (outlier - inlier).abs().mean() / (inlier.abs().mean() + 1e-6)
             # Eq. 6. A flat map has no scale to be distant on, and would swamp the others.
@@ -153,10 +172,50 @@ class CycleVAE(nn.Module):
     def outlier_map(self, features: Tensor) -> Tensor:
         """Returns the virtual OOD map O, with the input's mean and deviation in each channel."""
         cells = _cells(features).float()
-        mean, inlier = cells.mean(1, keepdim=True), _standardise(cells)
-        deviation = (cells * inlier).mean(1, keepdim=True)
+        mean, inlier = self.grouped(cells).mean(1, keepdim=True), self.standardise(cells)
+        deviation = self.grouped(cells * inlier).mean(1, keepdim=True)
         outlier = torch.addcmul(mean, self.generate(inlier, MAKE_OOD), deviation).to(features.dtype)
         return torch.unflatten(outlier, 1, features.shape[2:]).permute(0, 3, 1, 2)
+
+
+class SharedNoiseVAE(CycleVAE):
+    """Part C with one ε for all cells of a map, so that each image gives other outliers.
+
+    Noise that is drawn for each cell is lost in RoIAlign. That leaves one fixed change of the
+    channels, which the box head learns to recognise within a few steps.
+    """
+
+    def __init__(self, channels: int, distance: float) -> None:
+        super().__init__(channels, distance)
+        _init_diagonal(self.w_mu, 1)  # the noise alone then gives a distance of about 1
+        _init_diagonal(cast(Linear, self.decoder[-1]), 0)
+
+    def grouped(self, cells: Tensor) -> Tensor:
+        """Returns the whole batch as one group."""
+        return cells.flatten(0, 1)[None]
+
+    def generate(self, cells: Tensor, label: int) -> Tensor:
+        labelled = _labelled(cells, label)
+        # The cycle loss works against noise, so exp(σ) stays within (1, e) times μ's scale.
+        deviation = ((1 + self.w_sigma(labelled).float().tanh()) / 2).exp()
+        noise = torch.randn_like(deviation[:, :1])
+        latent = torch.addcmul(_unit_scale(self.w_mu(labelled)), noise, deviation)
+        return _unit_scale(latent + self.decoder(latent))
+
+
+class RankingLoss(nn.Module):
+    """Ranks each object's energy above that of its own outlier, by a margin.
+
+    VOS's loss asks for one threshold between all objects and all outliers. Against hard outliers
+    that flattens the objects' energies, which are what tells them from real OOD objects.
+    """
+
+    def __init__(self, margin: float) -> None:
+        super().__init__()
+        self.margin = margin
+
+    def forward(self, inliers: Tensor, outliers: Tensor) -> Tensor:
+        return F.softplus(outliers - inliers + self.margin).sum() / max(len(inliers), 1)
 
 
 class Plugin(nn.Module):
@@ -169,11 +228,21 @@ class Plugin(nn.Module):
         self.config, self.uncertainty_config = config, uncertainty
         self.structure = StructureEnhancement(host.width) if config.structure else None
         self.recurrent = RecurrentVAE(host.hidden, config.recurrences) if config.recurrent else None
-        self.generator = CycleVAE(host.width, config.distance) if config.cycle else None
-        self.uncertainty = UncertaintyLoss().requires_grad_(config.cycle)
+        generator = SharedNoiseVAE if config.shared_noise else CycleVAE
+        self.generator = generator(host.width, config.distance) if config.cycle else None
+        loss = RankingLoss(config.ranking_margin) if config.ranking_margin else UncertaintyLoss()
+        self.uncertainty = loss.requires_grad_(config.cycle)
 
     def enhance(self, maps: list[Tensor]) -> list[Tensor]:
         return [self.structure(features) for features in maps] if self.structure else maps
+
+    def outlier_features(self, host: TwoStage, maps: list[Tensor], rois: Tensor) -> Tensor:
+        """Returns P_ood: the box head's features of the RoIs on the virtual OOD maps."""
+        assert self.generator
+        with torch.no_grad():  # through A too, or the missing structure would give O away
+            pooled = host.pool(self.enhance([*map(self.generator.outlier_map, maps)]), rois)
+        _, features = host.box_head(pooled)
+        return features
 
     def forward(
         self, host: TwoStage, outputs: RoIOutputs, progress: float, known: int
@@ -214,10 +283,7 @@ class Plugin(nn.Module):
         if progress >= self.config.generator_start:
             dis, cycle, d = generator(outputs.maps)
         if progress >= self.uncertainty_config.uncertainty_start:
-            with torch.no_grad():  # through A too, or the missing structure would give O away
-                maps = self.enhance([generator.outlier_map(features) for features in outputs.maps])
-                pooled = host.pool(maps, outputs.rois[foreground])
-            _, features = host.box_head(pooled)
+            features = self.outlier_features(host, outputs.maps, outputs.rois[foreground])
             outliers = energy_score(host.classify(features)[:, :known])
             uncertainty = self.uncertainty(inliers, outliers)
         return {

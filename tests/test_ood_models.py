@@ -31,7 +31,7 @@ from models.gan import Adversary, uniformity_loss
 from models.ood_baselines import contrastive_loss
 from models.roi_align import roi_align as ours_roi_align
 from models.rpn import match_anchors
-from models.sr_vae import CycleVAE, RecurrentVAE, StructureEnhancement
+from models.sr_vae import CycleVAE, RankingLoss, RecurrentVAE, SharedNoiseVAE, StructureEnhancement
 from models.vos import GaussianOutliers, UncertaintyLoss
 from util.batch import Step
 
@@ -243,12 +243,15 @@ def test_it_starts_as_the_plain_detector_and_is_that_with_all_parts_off():
     torch.testing.assert_close(first[:5], second[:5])
 
 
-def test_each_loss_reaches_only_its_parts():
-    model = model_of("sr_vae")
+@pytest.mark.parametrize(
+    ("flags", "phi"), [({}, set()), ({"shared_noise": False, "ranking_margin": 0}, {"uncertainty"})]
+)
+def test_each_loss_reaches_only_its_parts(flags, phi):
+    model = model_of("sr_vae", **flags)
     losses = model(batch_of(3, 2))
     assert touched(model, losses["distance"]) == touched(model, losses["cycle"]) == {"generator"}
     detector = {"backbone", "pyramid", "structure", "fc1", "fc2"}
-    assert touched(model, losses["uncertainty"]) == detector | {"classifier", "uncertainty"}
+    assert touched(model, losses["uncertainty"]) == detector | {"classifier"} | phi
     assert touched(model, losses["box"]) == detector | {"regressor"}
     assert touched(model, losses["augmented_class"]) == detector | {"classifier", "recurrent"}
     assert touched(model, losses["kl"]) == detector | {"recurrent"}
@@ -279,8 +282,9 @@ def test_the_recurrent_vae_follows_equations_3_and_4():
     assert kl.item() == pytest.approx(expected, rel=1e-4)
 
 
-def test_huge_features_overflow_nothing_in_16_bits():
-    vae, generator = RecurrentVAE(8, 3), CycleVAE(8, 1)
+@pytest.mark.parametrize("kind", [CycleVAE, SharedNoiseVAE])
+def test_huge_features_overflow_nothing_in_16_bits(kind):
+    vae, generator = RecurrentVAE(8, 3), kind(8, 1)
     for layer in (vae.phi_sigma, generator.w_sigma):
         nn.init.constant_(layer.weight, 1)
     features = 5000 * torch.rand(2, 8, 6, 6).half()
@@ -291,13 +295,15 @@ def test_huge_features_overflow_nothing_in_16_bits():
     assert deviation <= 1 and all(x.isfinite().all() for x in outputs)
 
 
-def test_flat_maps_and_no_rois_give_finite_losses_and_gradients():
-    generator = CycleVAE(4, 1)
-    dis, cycle, _ = generator([torch.ones(2, 4, 5, 5), torch.randn(2, 4, 1, 1)])
+@pytest.mark.parametrize("kind", [CycleVAE, SharedNoiseVAE])
+def test_flat_maps_and_no_rois_give_finite_losses_and_gradients(kind):
+    generator = kind(4, 1)
+    dis, cycle, _ = generator([torch.ones(2, 4, 5, 5), torch.randn(1, 4, 1, 1)])
     (dis + cycle).backward()
     assert dis == 0 and all(p.grad.abs().max() < 100 for p in generator.parameters())
     assert RecurrentVAE(4, 2)(torch.zeros(0, 4))[1] == 0
     assert UncertaintyLoss()(torch.zeros(0), torch.ones(3)) == 0
+    assert RankingLoss(2)(torch.zeros(0), torch.zeros(0)) == 0
 
 
 def test_the_generator_learns_its_distance_and_keeps_the_maps_statistics(monkeypatch):
@@ -315,6 +321,34 @@ def test_the_generator_learns_its_distance_and_keeps_the_maps_statistics(monkeyp
     torch.testing.assert_close(*moments, atol=1e-2, rtol=1e-3)
     distance = ((outlier - maps) / scale).abs().mean() / ((maps - 3) / scale).abs().mean()
     assert distance == pytest.approx(0.8, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "low", "high"), [(CycleVAE, 0, 0.1), (SharedNoiseVAE, 0.6, 1)], ids=["cell", "shared"]
+)
+def test_only_shared_noise_outlasts_training_and_pooling(kind, low, high):
+    generator = kind(16, 1)
+    optimizer = torch.optim.Adam(generator.parameters(), 1e-2)
+    for _ in range(60):
+        dis, cycle, _ = generator([maps := 5 * torch.randn(8, 16, 8, 8) + 3])
+        optimizer.zero_grad(), (dis + cycle).backward(), optimizer.step()
+    pooled = torch.stack([generator.outlier_map(maps)[..., :4, :4].mean((2, 3)) for _ in range(20)])
+    assert low < pooled.std(0).mean() / 5 < high
+    assert pooled.mean() == pytest.approx(3, abs=1)
+
+
+def test_the_ranking_loss_compares_each_object_with_its_outlier():
+    inliers, outliers = torch.tensor([9.0, 1.0]), torch.tensor([7.0, -5.0])
+    expected = (math.log(2) + math.log(1 + math.exp(-4))) / 2
+    assert RankingLoss(2)(inliers, outliers).item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, {"benchmark": "bdd"}, {"benchmark": "scenes-6+4", "cycle": True}]
+)
+def test_new_runs_take_shared_noise_and_the_ranking_loss(flags):
+    config = config_of("sr_vae", **flags).sr_vae
+    assert config.cycle and config.shared_noise and config.ranking_margin
 
 
 # The trained baselines

@@ -29,6 +29,7 @@ LATER_STAGES = ("second_", "third_")  # the prefixes of their flags
 # These shrink with the area of the images, but not below `FEWEST_BOXES`.
 BOX_COUNTS = ("per_level", "proposals", "train_proposals", "region_samples")
 FEWEST_BOXES = 32
+SR_VAE = SrVaeConfig(shared_noise=True, ranking_margin=2.0)  # of every preset
 
 
 def paper(benchmark: str) -> OodConfig:
@@ -149,13 +150,13 @@ def _recipe(preset: str, benchmark: str) -> OodConfig:
     """Returns the preset's config, before any flag changes it."""
     small = laptop() if preset == "laptop" else tiny(benchmark)
     if host_of(benchmark) == "ood":
-        return paper(benchmark) if preset == "paper" else small
+        return replace(paper(benchmark) if preset == "paper" else small, sr_vae=SR_VAE)
     config = paper_host(benchmark) if preset == "paper" else small_host(small, benchmark)
     if benchmark == "scenes-open-vocabulary":  # here a colour is part of the class
         images = replace(config.images, recolour=False)
         vocabulary = replace(config.vocabulary, encoder="drawn")
         config = replace(config, images=images, vocabulary=vocabulary)
-    return replace(config, sr_vae=SrVaeConfig(cycle=False))  # it would work against novel classes
+    return replace(config, sr_vae=replace(SR_VAE, cycle=False))  # C works against novel classes
 
 
 def _check(config: OodConfig, start: Start[OodConfig] | None) -> None:
