@@ -79,7 +79,8 @@ def test_a_part_loses_and_an_object_on_another_does_not():
     _, leg, worn, scene = known_overlap(boxes, boxes[:, :1], similarity, torch.ones(1, 1))[0]
     assert leg < 0.7 and worn > 0.99 and scene < 0.7
     scores = torch.tensor([[0.9, 0.8, 0.7, 0.1]])
-    assert (lower_parts(boxes, embeddings, scores) < scores).tolist() == [[0, 1, 0, 0]]
+    lowered = lower_parts(boxes, embeddings, scores)[0].tolist()
+    assert lowered == pytest.approx([0.9, 0.6 * 0.8, 0.7, 0.1], abs=1e-4)
 
 
 def test_pasted_shapes_lie_in_their_boxes(tmp_path):
